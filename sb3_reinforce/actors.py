@@ -1,0 +1,230 @@
+"""Plain, masked and recurrent SB3 policies behind one interface."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
+
+from sb3_reinforce import distributions
+from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.observations import Observations, by_key, map_arrays, take
+
+MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
+MAX_CHUNK_INPUTS = 2**22  # 148 Atari frame stacks
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+@dataclass
+class Chunk:
+    """Steps that are evaluated in one pass, as tensors on the policy's device."""
+
+    rows: Any  # where they are in the batch: a slice or an index array
+    observations: Any
+    actions: th.Tensor
+    masks: np.ndarray | None
+    real: th.Tensor | None = None  # (sequences, steps), False on a recurrent chunk's padding
+
+    def unpadded(self, values: th.Tensor) -> th.Tensor:
+        return values if self.real is None else values[self.real.flatten()]
+
+    def pick(self, per_step: np.ndarray) -> th.Tensor:
+        """This chunk's part of an array over the whole batch."""
+        return th.as_tensor(per_step[self.rows], dtype=th.float32, device=self.actions.device)
+
+    def log_probs(self, distribution: Distribution) -> th.Tensor:
+        return self.unpadded(distributions.log_prob(distribution, self.actions))
+
+    def entropies(self, distribution: Distribution) -> th.Tensor:
+        return self.unpadded(distributions.entropy(distribution))
+
+
+class Actor:
+    """An SB3 policy whose action depends on the current observation alone."""
+
+    masked = False
+    recurrent = False
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+        self.device = policy.device
+        input_size = sum(_input_size(space) for space in by_key(policy.observation_space).values())
+        self.chunk_steps = int(np.clip(MAX_CHUNK_INPUTS // input_size, 16, MAX_CHUNK_STEPS))
+        if isinstance(policy.action_dist, StateDependentNoiseDistribution):
+            # Otherwise the score ignores how the features move sigma.
+            policy.action_dist.learn_features = True
+        owner = next(cls for cls in type(policy).__mro__ if {"forward", "get_distribution"} & set(vars(cls)))
+        self._acts_in_forward = "get_distribution" not in vars(owner)
+
+    def tensors(self, observations: Observations) -> Any:
+        return map_arrays(lambda array: th.as_tensor(array, device=self.device), observations)
+
+    def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
+        """The distribution of the next actions, and the memory for the step after (None at first)."""
+        extra = {"action_masks": masks} if self.masked else {}
+        if self._acts_in_forward:
+            # A subclass that overrides only forward() means that to be its policy.
+            self.policy(observations, deterministic=True, **extra)
+            return self.policy.action_dist, None
+        return self.policy.get_distribution(observations, **extra), None
+
+    def distribution(self, chunk: Chunk) -> Distribution:
+        return self.act(chunk.observations, chunk.masks, None)[0]
+
+    def values(self, chunk: Chunk) -> th.Tensor:
+        return self.policy.predict_values(chunk.observations).flatten()
+
+    def chunks(self, episodes: Episodes, rows: np.ndarray | None = None) -> Iterator[Chunk]:
+        """The batch, or these rows of it, in pieces of bounded memory."""
+        for start in range(0, episodes.n_steps if rows is None else len(rows), self.chunk_steps):
+            part = slice(start, start + self.chunk_steps)
+            yield self._chunk(episodes, part if rows is None else rows[part])
+
+    def _chunk(self, episodes: Episodes, rows: Any) -> Chunk:
+        return Chunk(
+            rows,
+            self.tensors(take(episodes.observations, rows)),
+            th.as_tensor(episodes.actions[rows], dtype=th.float32, device=self.device),
+            None if episodes.masks is None else episodes.masks[rows],
+        )
+
+    def scatter(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
+        """An evenly spread number in [0, 1) for each step. Those in any range can be evaluated alone."""
+        return scatter(episodes.n_steps, ranks)
+
+    @th.no_grad()
+    def log_probs(self, episodes: Episodes) -> np.ndarray:
+        result = np.empty(episodes.n_steps, np.float32)
+        for chunk in self.chunks(episodes):
+            result[chunk.rows] = chunk.log_probs(self.distribution(chunk)).cpu().numpy()
+        return result
+
+    @th.no_grad()
+    def predict_values(self, episodes: Episodes) -> np.ndarray:
+        result = np.empty(episodes.n_steps)
+        for chunk in self.chunks(episodes):
+            result[chunk.rows] = self.values(chunk).cpu().numpy()
+        return result
+
+    def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
+        """The critic's value of ``final``, the observations that ended the episodes numbered ``which``."""
+        return self.predict_values(_unplayed(final, np.ones_like(which)))
+
+    @cached_property
+    def critic_parameters(self) -> list[th.nn.Parameter]:
+        """Those that move the value and not the actions, found by autograd so that custom policies work."""
+        trainable = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
+        space = self.policy.observation_space
+        blank = map_arrays(lambda part: np.zeros((1, *part.shape), part.dtype), getattr(space, "spaces", space))
+        chunk = next(self.chunks(_unplayed(blank, np.array([1]))))
+        self.policy.set_training_mode(False)
+        with th.enable_grad():
+            distribution = self.distribution(chunk)
+            acting = distribution.mode().sum() + distributions.entropy(distribution).sum()
+            for_actions = _reached(acting, trainable)
+            for_values = _reached(self.values(chunk).sum(), trainable)
+        return [p for p, action, value in zip(trainable, for_actions, for_values, strict=True) if value and not action]
+
+    @property
+    def parameters(self) -> list[th.nn.Parameter]:
+        """The trainable parameters of the policy proper."""
+        critic = set(self.critic_parameters)
+        return [p for p in self.policy.parameters() if p.requires_grad and p not in critic]
+
+
+class MaskedActor(Actor):
+    """One of sb3-contrib's maskable policies."""
+
+    masked = True
+
+
+class RecurrentActor(Actor):
+    """One of sb3-contrib's LSTM policies. Whole episodes are replayed from a blank memory."""
+
+    recurrent = True
+
+    def _blank_memory(self, n_sequences: int) -> tuple[th.Tensor, ...]:
+        n_layers, _, size = self.policy.lstm_hidden_state_shape
+        return tuple(th.zeros(2, n_layers, n_sequences, size, device=self.device))
+
+    def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
+        n_envs = len(next(iter(by_key(observations).values())))
+        no_starts = th.zeros(n_envs, device=self.device)
+        return self.policy.get_distribution(observations, memory or self._blank_memory(n_envs), no_starts)
+
+    def _replay(self, method: Any, chunk: Chunk) -> Any:
+        assert chunk.real is not None
+        # A 1 among the episode starts would select a Python loop over steps.
+        no_starts = th.zeros(chunk.real.numel(), device=self.device)
+        arguments = chunk.observations, self._blank_memory(len(chunk.real)), no_starts
+        if self.device.type != "cuda":
+            return method(*arguments)
+        with th.backends.cudnn.flags(enabled=False):  # its LSTM has no backward pass in eval mode
+            return method(*arguments)
+
+    def distribution(self, chunk: Chunk) -> Distribution:
+        return self._replay(self.policy.get_distribution, chunk)[0]
+
+    def values(self, chunk: Chunk) -> th.Tensor:
+        return chunk.unpadded(self._replay(self.policy.predict_values, chunk).flatten())
+
+    def chunks(self, episodes: Episodes, rows: np.ndarray | None = None) -> Iterator[Chunk]:
+        """Episodes of like length together, so that padding at most doubles a chunk."""
+        which = np.arange(episodes.n_episodes)
+        if rows is not None:
+            which = np.searchsorted(episodes.first_steps, rows[episodes.times[rows] == 0])
+        which = which[np.argsort(-episodes.lengths[which], kind="stable")]
+        while len(which):
+            longest = episodes.lengths[which[0]]
+            fitting = which[: max(1, self.chunk_steps // longest)]
+            taken = fitting[2 * episodes.lengths[fitting] >= longest]
+            which = which[len(taken) :]
+            grid = episodes.first_steps[taken, None] + np.arange(longest)
+            last = episodes.last_steps[taken, None]
+            chunk = self._chunk(episodes, np.minimum(grid, last).ravel())
+            chunk.rows, chunk.real = grid[grid <= last], th.as_tensor(grid <= last, device=self.device)
+            yield chunk
+
+    def scatter(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
+        return episodes.per_step(scatter(episodes.n_episodes, ranks))
+
+    def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
+        ends = episodes.last_steps[which] + 1
+        observations = map_arrays(lambda old, new: np.insert(old, ends, new, axis=0), episodes.observations, final)
+        longer = _unplayed(observations, episodes.lengths + np.isin(np.arange(episodes.n_episodes), which))
+        return self.predict_values(longer)[longer.last_steps[which]]
+
+
+def make_actor(policy: Any) -> Actor:
+    if isinstance(policy, RecurrentActorCriticPolicy):
+        return RecurrentActor(policy)
+    return MaskedActor(policy) if isinstance(policy, MaskableActorCriticPolicy) else Actor(policy)
+
+
+def scatter(count: int, ranks: Ranks) -> np.ndarray:
+    """Numbers in [0, 1) for picking even subsets: free of any period, and the same however ranks split the items."""
+    offset = sum(ranks.gather(count)[: ranks.index])
+    return np.modf(np.arange(offset, offset + count) * GOLDEN_RATIO)[0]
+
+
+def _input_size(space: spaces.Space) -> int:
+    return max(1, int(spaces.flatdim(space)))
+
+
+def _unplayed(observations: Observations, lengths: np.ndarray) -> Episodes:
+    """Observations in the form that ``chunks`` takes."""
+    nothing = np.zeros(lengths.sum())
+    return Episodes(observations, nothing, nothing, lengths)
+
+
+def _reached(output: th.Tensor, parameters: list[th.nn.Parameter]) -> list[bool]:
+    if not output.requires_grad:
+        return [False] * len(parameters)
+    return [gradient is not None for gradient in th.autograd.grad(output, parameters, allow_unused=True)]

@@ -1,0 +1,78 @@
+"""Running averages of the returns of earlier batches."""
+
+import numpy as np
+import torch as th
+
+from sb3_reinforce import requirements as require
+from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.gradients import episode_gradients
+
+
+class MeanBaseline(Baseline):
+    """The running mean of the returns.
+
+    :param decay: The weight that earlier batches keep when a new one arrives.
+    """
+
+    learned = ("total", "weight")
+
+    def __init__(self, decay: float = 0.8) -> None:
+        require.fraction("decay", decay)
+        self.decay = decay
+        self.total = self.weight = 0.0
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        return np.full(episodes.n_steps, self.total / self.weight if self.weight else 0.0)
+
+    def fit(self, episodes: Episodes) -> None:
+        total, weight = self.ranks.total(*self.weighted_sums(episodes))
+        self.total = self.decay * self.total + total
+        self.weight = self.decay * self.weight + weight
+
+    def weighted_sums(self, episodes: Episodes) -> tuple[float, float]:
+        return (episodes.returns * episodes.step_weights).sum(), episodes.step_weights.sum()
+
+
+class OptimalBaseline(MeanBaseline):
+    """The constant that minimises the variance of an episode's gradient g - b s: E[g . s] / E[s . s].
+
+    s is the episode's score and g its score weighted by the returns. With the ``"trajectory"`` estimator
+    g = R s, so this is the mean of the returns weighted by the squared norm of the score.
+    """
+
+    def weighted_sums(self, episodes: Episodes) -> tuple[float, float]:
+        scores = episode_gradients(self.actor, episodes, episodes.step_weights)
+        gradients = episode_gradients(self.actor, episodes, episodes.step_weights * episodes.returns)
+        total = weight = 0.0
+        for score, gradient in zip(scores, gradients, strict=True):
+            total += float(gradient.double() @ score.double())
+            weight += float(score.double().square().sum())
+        return total, weight
+
+
+class TimeBaseline(Baseline):
+    """The running mean of the returns at each step index.
+
+    :param decay: The weight that earlier batches keep when a new one arrives.
+    """
+
+    learned = ("sums",)
+
+    def __init__(self, decay: float = 0.8) -> None:
+        require.fraction("decay", decay)
+        self.decay = decay
+        self.sums = th.zeros(2, 1, dtype=th.float64)  # of returns and of visits, by step index
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        totals, visits = self.sums.numpy()
+        means = totals / np.maximum(visits, np.finfo(float).tiny)
+        return means[np.minimum(episodes.times, len(means) - 1)]
+
+    def fit(self, episodes: Episodes) -> None:
+        known = self.sums.shape[1]
+        size = max(known, *self.ranks.gather(int(episodes.lengths.max())))
+        new = [np.bincount(episodes.times, weights, size) for weights in (episodes.returns, None)]
+        sums = self.ranks.sum(th.from_numpy(np.array(new)))
+        sums[:, :known] += self.decay * self.sums
+        self.sums = sums

@@ -1,0 +1,81 @@
+"""Baselines that come from the batch itself and learn nothing.
+
+Where a step is compared with an episode that ended earlier, that episode's last return stands in. A reward
+that comes only at the end, and the ``"trajectory"`` estimator, thus compare whole returns.
+"""
+
+import numpy as np
+import torch as th
+
+from sb3_reinforce import requirements as require
+from sb3_reinforce import returns
+from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.episodes import Episodes
+
+
+class LeaveOneOutBaseline(Baseline):
+    """The mean return of the other episodes at the same step index.
+
+    :param group_size: Run this many episodes from each start state, and compare only those (RLOO).
+    """
+
+    compares_episodes = True
+
+    def __init__(self, group_size: int | None = None) -> None:
+        if group_size is not None:
+            require.count("group_size", group_size, least=2)
+        self.group_size = group_size
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        if self.group_size is None:
+            counts, longest = zip(*self.ranks.gather((episodes.n_episodes, episodes.lengths.max())), strict=True)
+            totals, cells = _totals_by_time(episodes, np.zeros(episodes.n_episodes, int), np.array([max(longest)]))
+            totals, size = self.ranks.sum(th.from_numpy(totals)).numpy(), sum(counts)
+        else:
+            assert episodes.groups is not None
+            spans = np.zeros(episodes.groups.max() + 1, int)
+            np.maximum.at(spans, episodes.groups, episodes.lengths)
+            (totals, cells), size = _totals_by_time(episodes, episodes.groups, spans), self.group_size
+        return (totals[cells] - episodes.returns) / (size - 1)
+
+
+def _totals_by_time(episodes: Episodes, groups: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of the returns in a cell per group and step index, and each step's cell."""
+    cells = episodes.per_step(returns.first_steps(spans)[groups]) + episodes.times
+    size, last = spans.sum(), episodes.last_steps
+    running = np.bincount(cells, episodes.returns, size)
+    ending = np.bincount(cells[last], episodes.returns[last], size)
+    # Summing backwards within each group over the reversed cells gives what ended up to each cell.
+    ended_earlier = returns.rewards_to_go(ending[::-1], spans[::-1], gamma=1.0)[::-1] - ending
+    return running + ended_earlier, cells
+
+
+class GreedyBaseline(Baseline):
+    """The return of the deterministic policy from the same start, at the same step index (self-critical training).
+
+    :param group_size: The number of sampled episodes that share one start and one reference episode.
+    """
+
+    compares_episodes = True
+    greedy_reference = True
+
+    def __init__(self, group_size: int = 1) -> None:
+        require.count("group_size", group_size)
+        self.group_size = group_size
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        references = episodes.references
+        assert references is not None and episodes.groups is not None
+        group = episodes.per_step(episodes.groups)
+        return references.returns[
+            np.minimum(references.first_steps[group] + episodes.times, references.last_steps[group])
+        ]
+
+
+class RemainingRewardBaseline(Baseline):
+    """The mean of the episode's remaining rewards. Biased: the step's own action changes it."""
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        return returns.rewards_to_go(episodes.rewards, episodes.lengths, gamma=1.0) / returns.steps_left(
+            episodes.lengths
+        )

@@ -1,0 +1,106 @@
+"""Ridge regression on features of the observation and the time."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_reinforce import requirements as require
+from sb3_reinforce.actors import Actor, scatter
+from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.baselines.regression import ridge, time_features
+from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.observations import by_key, flattener, take
+
+MAX_INPUTS = 512  # wider observations are projected down to this
+MIN_KEPT, MAX_KEPT = 256, 2048  # steps kept of each batch
+
+
+class LinearBaseline(Baseline):
+    """A regression on a thinned sample of the last few batches, solved anew after each.
+
+    Its features are the standardised observation, the time, and random Fourier features of both.
+    Images are left out.
+
+    :param n_features: The number of random Fourier features.
+    :param n_batches: How many batches are remembered.
+    :param decay: The weight of a batch relative to the one after it.
+    :param penalty: The ridge penalty, on the mean squared error.
+    """
+
+    learned = ("samples", "projection", "frequencies", "phases", "fitted")
+
+    def __init__(self, n_features: int = 64, n_batches: int = 8, decay: float = 0.7, penalty: float = 1e-3) -> None:
+        require.count("n_features", n_features, least=0)
+        require.count("n_batches", n_batches)
+        require.fraction("decay", decay)
+        require.positive("penalty", penalty)
+        self.n_features, self.n_batches, self.decay, self.penalty = n_features, n_batches, decay, penalty
+        self.samples: list[list[th.Tensor]] = []  # inputs, times and returns of each batch, newest first
+        self.fitted: dict[str, Any] = {}
+
+    def bind(self, actor: Actor, ranks: Ranks) -> None:
+        super().bind(actor, ranks)
+        parts = {key: part for key, part in by_key(actor.policy.observation_space).items() if not is_image_space(part)}
+        self.flatteners = {key: flattener(part) for key, part in parts.items()}
+        width = sum(spaces.flatdim(part) for part in parts.values())
+        n_inputs = min(width, MAX_INPUTS)
+        generator = th.Generator().manual_seed(0)
+        self.projection = th.randn(width, n_inputs, generator=generator) if width > n_inputs else None
+        self.frequencies = th.randn(n_inputs + 1, self.n_features, generator=generator) / (n_inputs + 1) ** 0.5
+        self.phases = 2 * th.pi * th.rand(self.n_features, generator=generator)
+
+    def _inputs(self, episodes: Episodes, rows: Any) -> tuple[th.Tensor, th.Tensor]:
+        times = th.from_numpy(episodes.times[rows].astype(np.float32))
+        arrays = by_key(episodes.observations)
+        columns = [flatten(take(arrays[key], rows)) for key, flatten in self.flatteners.items() if len(times)]
+        if not columns:
+            return th.zeros(len(times), len(self.frequencies) - 1), times
+        inputs = th.from_numpy(np.concatenate(columns, axis=1, dtype=np.float32))
+        return inputs if self.projection is None else inputs @ self.projection, times
+
+    def _features(self, inputs: th.Tensor, times: th.Tensor, fitted: dict[str, Any]) -> th.Tensor:
+        state = ((inputs - fitted["centre"]) * fitted["gain"]).clamp_(-4, 4)
+        clock = time_features(times, fitted["horizon"], fitted["gamma"])
+        waves = th.addmm(self.phases, th.cat([state, clock[:, :1]], dim=1), self.frequencies).cos_()
+        return th.cat([state, waves, 3 * clock], dim=1)
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        result = np.zeros(episodes.n_steps)
+        if not self.fitted:
+            return result
+        for start in range(0, episodes.n_steps, self.actor.chunk_steps):
+            rows = slice(start, start + self.actor.chunk_steps)
+            result[rows] = (self._features(*self._inputs(episodes, rows), self.fitted) @ self.fitted["weights"]).numpy()
+        return result * self.fitted["scale"] + self.fitted["offset"]
+
+    def fit(self, episodes: Episodes) -> None:
+        (n_steps,) = self.ranks.total(episodes.n_steps)
+        n_kept = min(max(n_steps / self.n_batches, MIN_KEPT), MAX_KEPT)
+        rows = np.flatnonzero(scatter(episodes.n_steps, self.ranks) < n_kept / n_steps)
+        own = (*self._inputs(episodes, rows), th.from_numpy(episodes.returns[rows]))
+        newest = [th.cat(column) for column in zip(*self.ranks.gather(own), strict=True)]
+        samples = [newest, *self.samples][: self.n_batches]
+
+        inputs, times, targets = (th.cat(column) for column in zip(*samples, strict=True))
+        shares = np.repeat(self.decay ** np.arange(len(samples)), [len(sample[1]) for sample in samples])
+        shares = th.from_numpy(shares / shares.sum())
+        mean = float(shares @ targets)
+        scale = float(shares @ (targets - mean).square()) ** 0.5 or 1.0
+        targets, shares = ((targets - mean) / scale).float(), shares.float()
+        centre = shares @ inputs
+        spread = (shares @ (inputs - centre).square()).sqrt()
+        # An input that has never varied, beyond rounding, says nothing.
+        gain = th.where(spread > 1e-5 * centre.abs(), 1 / spread, 0)
+        fitted = {"centre": centre, "gain": gain, "horizon": int(times.max()) + 1, "gamma": float(episodes.gamma)}
+
+        features = self._features(inputs, times, fitted)
+        feature_means = shares @ features
+        root = shares.sqrt()
+        features.sub_(feature_means).mul_(root[:, None])
+        weights = ridge(features.T @ features, (targets * root) @ features, self.penalty).float()
+        offset = mean - scale * float(feature_means @ weights)
+        self.samples, self.fitted = samples, {**fitted, "weights": weights, "scale": scale, "offset": offset}

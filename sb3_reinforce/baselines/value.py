@@ -1,0 +1,139 @@
+"""The policy's own critic as a baseline."""
+
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_reinforce import requirements as require
+from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.baselines.regression import N_TIME_FEATURES, ridge, time_features
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.gradients import flat_gradient, unflatten, zeros_like
+from sb3_reinforce.updates import ADAM_EPSILON
+
+
+class ValueBaseline(Baseline):
+    """SB3's critic V(s), fitted to earlier batches, with a correction for the time: a(t) V(s) + c(t).
+
+    The critic predicts in the reward's own units, but its errors and the steps of its last layer are measured
+    against the spread of the returns, so their scale does not matter. Layers that it shares with the policy
+    are left alone.
+
+    :param learning_rate: Of the critic's own Adam.
+    :param n_epochs: Passes over each batch.
+    :param batch_size: Steps per minibatch; more where that would make over ``max_minibatches``.
+    :param max_minibatches: Per pass.
+    """
+
+    learned = ("mean", "spread", "horizon", "time_sums")
+
+    def __init__(
+        self, learning_rate: float = 3e-3, n_epochs: int = 2, batch_size: int = 256, max_minibatches: int = 32
+    ) -> None:
+        require.positive("learning_rate", learning_rate)
+        require.count("n_epochs", n_epochs)
+        require.count("batch_size", batch_size)
+        require.count("max_minibatches", max_minibatches)
+        self.learning_rate, self.n_epochs = learning_rate, n_epochs
+        self.batch_size, self.max_minibatches = batch_size, max_minibatches
+        self.mean = self.spread = 0.0  # of the returns
+        self.horizon = 0  # the longest episode so far
+        # Running sums of x x and x y, side by side, for the regression that gives a(t) and c(t).
+        self.time_sums = th.zeros(2 * N_TIME_FEATURES, 2 * N_TIME_FEATURES + 1, dtype=th.float64)
+
+    @cached_property
+    def head(self) -> th.nn.Linear:
+        return [module for module in self.actor.policy.value_net.modules() if isinstance(module, th.nn.Linear)][-1]
+
+    @cached_property
+    def optimizer(self) -> th.optim.Adam:
+        head = list(self.head.parameters())
+        body = [parameter for parameter in self.actor.critic_parameters if parameter not in set(head)]
+        return th.optim.Adam([{"params": head}, {"params": body}], lr=self.learning_rate, eps=ADAM_EPSILON, fused=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict({name: state[name] for name in self.learned})
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def _clock(self, episodes: Episodes) -> th.Tensor:
+        clock = time_features(th.from_numpy(episodes.times).double(), self.horizon, episodes.gamma)
+        # Bootstrapped returns do not depend on the time, and V(s) alone must then be the value.
+        return clock if episodes.final_values is None else th.zeros_like(clock)
+
+    def _time_correction(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
+        """a(t) and c(t), for values measured in spreads from the mean."""
+        weights = ridge(self.time_sums[:, :-1], self.time_sums[:, -1], penalty=1e-3)
+        slope, shift = (self._clock(episodes) @ weights.reshape(2, -1).T).numpy().T
+        return 1 + slope, shift
+
+    def predict(self, episodes: Episodes) -> np.ndarray:
+        if not self.spread:
+            return np.full(episodes.n_steps, self.mean)
+        slope, shift = self._time_correction(episodes)
+        return slope * (self.actor.predict_values(episodes) - self.mean) + self.spread * shift + self.mean
+
+    def fit(self, episodes: Episodes) -> None:
+        self.horizon = max(self.horizon, *self.ranks.gather(int(episodes.lengths.max())))
+        mean, spread = self.ranks.moments(episodes.returns)
+        first = not self.spread
+        if first:
+            self.mean, self.spread = mean, spread or abs(mean)
+        else:
+            self.spread = (0.8 * self.spread**2 + 0.2 * (spread**2 + (mean - self.mean) ** 2)) ** 0.5
+            self.mean += 0.2 * (mean - self.mean)
+        if first:
+            self._calibrate(episodes)
+        if self.spread:
+            targets = (episodes.returns - self.mean) / self.spread
+            self._fit_time_correction(episodes, targets, self._fit_critic(episodes, targets))
+
+    @th.no_grad()
+    def _calibrate(self, episodes: Episodes) -> None:
+        """Regress the returns on the critic's output, which brings a new or a borrowed critic to their scale."""
+        values = self.actor.predict_values(episodes)
+        centre, spread = self.ranks.moments(values)
+        covariance = self.ranks.moments((values - centre) * (episodes.returns - self.mean))[0]
+        slope = covariance / spread**2 if spread > 1e-4 * abs(centre) else 0.0
+        # Where a new critic barely varies, an exact fit would take enormous weights.
+        limit = 10 * self.spread / max(float(self.head.weight.norm()), 1e-30)
+        slope = float(np.clip(slope, -limit, limit))
+        self.head.weight *= slope
+        self.head.bias.copy_(slope * (self.head.bias - centre) + self.mean)
+
+    @th.enable_grad()
+    def _fit_critic(self, episodes: Episodes, targets: np.ndarray) -> np.ndarray:
+        """Minibatch Adam on the squared error. Returns the standardised values as they were last seen."""
+        actor, ranks, parameters = self.actor, self.ranks, self.actor.critic_parameters
+        slope, shift = self._time_correction(episodes)
+        wanted = targets - shift
+        (n_steps,) = ranks.total(episodes.n_steps)
+        n_parts = min(ceil(n_steps / self.batch_size), self.max_minibatches)
+        part_of_step = (actor.scatter(episodes, ranks) * n_parts).astype(np.int16)
+        sizes = ranks.total(*np.bincount(part_of_step, minlength=n_parts))
+        minibatches = [(np.flatnonzero(part_of_step == part), size) for part, size in enumerate(sizes) if size]
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate * self.spread
+
+        seen = np.empty(episodes.n_steps)
+        for rows, size in minibatches * self.n_epochs:
+            gradient = zeros_like(parameters)
+            for chunk in actor.chunks(episodes, rows):
+                values = (actor.values(chunk) - self.mean) / self.spread
+                errors = chunk.pick(slope) * values - chunk.pick(wanted)
+                gradient += flat_gradient(errors @ errors / size, parameters)
+                seen[chunk.rows] = values.detach().cpu().numpy()
+            for parameter, part in zip(parameters, unflatten(ranks.sum(gradient), parameters), strict=True):
+                parameter.grad = part
+            self.optimizer.step()
+        return seen
+
+    def _fit_time_correction(self, episodes: Episodes, targets: np.ndarray, values: np.ndarray) -> None:
+        clock = self._clock(episodes)
+        features = th.cat([clock * th.from_numpy(values)[:, None], clock], dim=1)
+        sums = self.ranks.sum(features.T @ th.column_stack([features, th.from_numpy(targets - values)]))
+        self.time_sums = 0.8 * self.time_sums + 0.2 * sums / self.ranks.total(episodes.n_steps)[0]

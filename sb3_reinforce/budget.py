@@ -1,0 +1,62 @@
+"""Which episodes a batch consists of. That is settled for each before it starts, so length cannot matter."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class Round:
+    """One reset of all envs, and the episodes that follow it."""
+
+    seeds: list[int] | None
+    groups: dict[int, int]  # the envs that run an episode, and the group that each belongs to
+    shares_starts: bool = False
+    greedy: bool = False
+    spare_episodes: int = 0  # handed to whichever env is free
+    steps_owed: list[int] | None = None  # by each env
+
+    def claim_another(self, env: int, length: int) -> bool:
+        """Whether an env that has just finished an episode of this length runs one more."""
+        if self.steps_owed is not None:
+            self.steps_owed[env] -= length
+            return self.steps_owed[env] > 0
+        self.spare_episodes -= 1
+        return self.spare_episodes >= 0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """``n_episodes`` over all envs or, if that is None, at least ``n_steps`` on each."""
+
+    n_steps: int
+    n_episodes: int | None = None
+    group_size: int | None = None  # episodes per start state, if starts are to be shared
+    greedy_reference: bool = False  # one deterministic episode more per start state
+
+    def rounds(self, n_envs: int, rng: np.random.Generator, seeded: bool) -> Iterator[Round]:
+        first_seed = int(rng.integers(2**30))
+        if self.group_size is not None:
+            yield from self._grouped_rounds(n_envs, first_seed, self.group_size)
+            return
+        seeds = list(range(first_seed, first_seed + n_envs)) if seeded else None
+        if self.n_episodes is None:
+            yield Round(seeds, dict.fromkeys(range(n_envs), 0), steps_owed=[self.n_steps] * n_envs)
+            return
+        # With fewer episodes than envs, every env gets its turns.
+        envs = (
+            range(n_envs) if self.n_episodes >= n_envs else sorted(rng.permutation(n_envs)[: self.n_episodes].tolist())
+        )
+        yield Round(seeds, dict.fromkeys(envs, 0), spare_episodes=self.n_episodes - len(envs))
+
+    def _grouped_rounds(self, n_envs: int, first_seed: int, group_size: int) -> Iterator[Round]:
+        """One episode per env and round. Only a reset can seed an env, and a VecEnv resets all at once."""
+        assert self.n_episodes is not None
+        n_groups = self.n_episodes // group_size
+        for greedy, n_repeats in ((False, group_size), (True, int(self.greedy_reference))):
+            n_runs = n_groups * n_repeats
+            for start in range(0, n_runs, n_envs):
+                groups = [(start + env) % n_groups for env in range(n_envs)]
+                seeds = [first_seed + group for group in groups]
+                yield Round(seeds, dict(enumerate(groups[: n_runs - start])), shares_starts=True, greedy=greedy)

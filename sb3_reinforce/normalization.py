@@ -1,0 +1,35 @@
+"""``VecNormalize``'s running statistics: taken back after a bad batch, and pooled over ranks."""
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.observations import by_key
+
+
+class NormalizerSnapshot:
+    """The statistics as they stand now, if the env has any."""
+
+    def __init__(self, env: VecEnv) -> None:
+        normalizer = unwrap_vec_normalize(env)
+        self.live: list[RunningMeanStd] = []
+        if normalizer is not None:
+            self.live = [normalizer.ret_rms, *by_key(vars(normalizer).get("obs_rms", {})).values()]
+        self.before = [statistics.copy() for statistics in self.live]
+
+    def restore(self) -> None:
+        for live, before in zip(self.live, self.before, strict=True):
+            vars(live).update(vars(before.copy()))
+
+    def pool(self, ranks: Ranks) -> None:
+        """Give every rank the snapshot plus what all ranks have seen since."""
+        if ranks.count == 1 or not self.live:
+            return
+        for live, before, *per_rank in zip(self.live, self.before, *ranks.gather(self.live), strict=True):
+            # Each rank's statistics include the snapshot, which must count once.
+            parts = [(part, part.count) for part in per_rank] + [(before, (1 - ranks.count) * before.count)]
+            count = sum(weight for _, weight in parts)
+            mean = sum(weight * part.mean for part, weight in parts) / count
+            variance = sum(weight * (part.var + (part.mean - mean) ** 2) for part, weight in parts) / count
+            live.mean, live.var, live.count = np.asarray(mean), np.maximum(variance, 0), count

@@ -1,0 +1,42 @@
+"""Refuses the spaces that SB3's policies would crash on or misread, and names the wrapper that fixes each."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_reinforce.observations import by_key
+
+
+def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    for part in by_key(observation_space).values():
+        if not (isinstance(part, spaces.Box | spaces.MultiBinary) and part.shape) and not _counts_from_zero(part):
+            raise ValueError(
+                f"SB3's policies cannot read the observation space {part}. Wrap the env in "
+                "gymnasium.wrappers.FlattenObservation, or in TransformObservation for an encoding of your own."
+            )
+    wanted = _wanted_instead(action_space)
+    if wanted:
+        raise ValueError(
+            f"SB3's policies cannot act in the space {action_space}. Wrap the env in "
+            f"gymnasium.wrappers.TransformAction so that it takes {wanted}."
+        )
+
+
+def _counts_from_zero(space: Any) -> bool:
+    is_flat = isinstance(space, spaces.Discrete) or (isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1)
+    return is_flat and not np.any(space.start)
+
+
+def _wanted_instead(space: spaces.Space) -> str | None:
+    if isinstance(space, spaces.Box):
+        if space.dtype.kind != "f":  # type: ignore[union-attr]
+            return "a MultiDiscrete space, or a Box of floats"
+        return None if space.is_bounded() else "a Box with finite bounds"
+    if isinstance(space, spaces.MultiBinary):
+        return None if isinstance(space.n, int) else "MultiBinary(n) with an integer n"
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return (
+            None if _counts_from_zero(space) else "a Discrete or one-dimensional MultiDiscrete space that starts at 0"
+        )
+    return "a Discrete, MultiDiscrete, MultiBinary or Box space"
