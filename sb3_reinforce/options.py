@@ -7,10 +7,12 @@ from typing import Any
 
 from gymnasium import spaces
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.vec_env import VecFrameStack, is_vecenv_wrapped
 
 from sb3_reinforce import requirements as require
 from sb3_reinforce.baselines import BASELINES, Baseline
+from sb3_reinforce.observations import by_key
 from sb3_reinforce.policies import POLICY_ALIASES
 from sb3_reinforce.returns import ESTIMATORS
 from sb3_reinforce.updates import UPDATES, Update
@@ -108,6 +110,13 @@ def check_combinations(settings: Mapping[str, Any], baseline: Baseline, n_ranks:
             and isinstance(settings["observation_space"], spaces.Dict)
             and "features_extractor_class" not in settings["policy_kwargs"],
             "Dict observations need a MultiInput policy.",
+        ),
+        (
+            issubclass(policy_class, RecurrentActorCriticPolicy)
+            and any(isinstance(part, spaces.MultiDiscrete) for part in by_key(settings["observation_space"]).values())
+            and "features_extractor_class" not in settings["policy_kwargs"],
+            "sb3-contrib's LSTM policies cannot read MultiDiscrete observations. "
+            "Wrap the env in gymnasium.wrappers.FlattenObservation.",
         ),
         (
             env is not None and has_reset_steps(env) and is_vecenv_wrapped(env, VecFrameStack),

@@ -385,6 +385,9 @@ class REINFORCE(SavableAlgorithm):
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
             gradient *= self.max_grad_norm / norm
 
+        if self._n_updates == 1 and self.fitted_baseline.learns:
+            # The first gradient had no baseline yet. Its size would haunt Adam's moments for hundreds of updates.
+            self.policy.optimizer.state.clear()
         # Before the step, since a baseline may need the policy that sampled these episodes.
         episodes.returns = returns
         for learner in filter(None, (self.fitted_baseline, self._critic)):

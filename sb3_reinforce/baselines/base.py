@@ -35,6 +35,10 @@ class Baseline(ABC):
     def fit(self, episodes: Episodes) -> None:  # noqa: B027 - optional
         """Learn from a batch, for the sake of later ones."""
 
+    @property
+    def learns(self) -> bool:
+        return type(self).fit is not Baseline.fit
+
     def checked_prediction(self, episodes: Episodes) -> np.ndarray:
         values = np.asarray(self.predict(episodes), np.float64)
         if values.shape != (episodes.n_steps,):

@@ -33,7 +33,7 @@ class LinearBaseline(Baseline):
 
     learned = ("samples", "projection", "frequencies", "phases", "fitted")
 
-    def __init__(self, n_features: int = 64, n_batches: int = 8, decay: float = 0.7, penalty: float = 1e-3) -> None:
+    def __init__(self, n_features: int = 64, n_batches: int = 6, decay: float = 0.6, penalty: float = 1e-3) -> None:
         require.count("n_features", n_features, least=0)
         require.count("n_batches", n_batches)
         require.fraction("decay", decay)

@@ -1,0 +1,155 @@
+"""The linear policy's eligibilities, and the update rules, against closed forms."""
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+from sb3_reinforce import REINFORCE, LinearPolicy
+from tests.enumeration import softmax
+from tests.envs import ACTION_SPACES, Bandit, Masked, Noise, Scripted, box
+from tests.helpers import flat, one_update, score_weights, shake
+
+STATE = np.array([0.5, -1.0, 2.0], np.float32)
+
+
+def eligibilities(action_space, action):
+    th.manual_seed(0)
+    policy = LinearPolicy(box(3), action_space, lambda _: 0, ortho_init=False, log_std_init=-0.4)
+    policy.get_distribution(th.tensor(STATE)[None]).log_prob(th.tensor([action])).backward()
+    return policy, policy.action_net(th.tensor(STATE)).detach().numpy()
+
+
+@pytest.mark.parametrize("action", range(3))
+def test_softmax_eligibilities(action):
+    policy, logits = eligibilities(spaces.Discrete(3), action)
+    surprise = np.eye(3)[action] - softmax(logits)
+    assert_allclose(policy.action_net.weight.grad, np.outer(surprise, STATE), atol=1e-6)
+    assert_allclose(policy.action_net.bias.grad, surprise, atol=1e-6)
+
+
+def test_gaussian_eligibilities():
+    policy, mean = eligibilities(box(2), [0.7, -1.9])
+    error, sigma = [0.7, -1.9] - mean, np.exp(-0.4)
+    assert_allclose(policy.action_net.weight.grad, np.outer(error, STATE) / sigma**2, rtol=1e-5)
+    assert_allclose(policy.action_net.bias.grad, error / sigma**2, rtol=1e-5)
+    assert_allclose(policy.log_std.grad.numpy() / sigma, (error**2 - sigma**2) / sigma**3, rtol=1e-5)
+
+
+def test_williams_gaussian_step_by_hand():
+    alpha, reward, state, sigma = 0.01, 3.0, 2.0, 0.5
+    env = Bandit(lambda _: reward, box(1), state)
+    options = dict(
+        n_episodes=1, baseline=None, update="williams", policy_kwargs={"log_std_init": np.log(sigma)}, seed=0
+    )
+    model = REINFORCE("LinearPolicy", env, alpha, **options)
+    mean = state * model.policy.action_net.weight.item()
+    _, theta_step, mu_step = one_update(model)
+    error = model.rollout_buffer.actions.item() - mean
+    assert theta_step == pytest.approx(alpha * reward * error * state / sigma**2, 1e-4)
+    assert mu_step == pytest.approx(alpha * reward * error, 1e-4)
+    assert model.policy.log_std.exp().item() == pytest.approx(
+        sigma + alpha * reward * (error**2 - sigma**2) / sigma, 1e-5
+    )
+
+
+def test_williams_keeps_sigma_positive():
+    env = Bandit(lambda action: -100 * action[0] ** 2, box(1, bound=9))
+    model = REINFORCE("LinearPolicy", env, 1.0, n_episodes=200, baseline=None, update="williams", seed=0).learn(1)
+    assert model.policy.log_std.exp().item() == pytest.approx(1e-3)
+
+
+def test_williams_on_a_softmax_is_plain_ascent():
+    options = dict(n_episodes=3, baseline=None, seed=0)
+    williams = REINFORCE("LinearPolicy", Noise(), 0.1, update="williams", **options)
+    sgd = REINFORCE("LinearPolicy", Noise(), 0.1, policy_kwargs={"optimizer_class": th.optim.SGD}, **options)
+    assert_allclose(one_update(williams), one_update(sgd), atol=1e-7)
+
+
+def softmax_terms(parameters, states, actions):
+    """Each step's score and the mean Fisher matrix, from the textbook formulas."""
+    probabilities = softmax(states @ parameters[:9].reshape(3, 3).T + parameters[9:])
+    surprises = np.eye(3) - probabilities[:, None]
+    scores = np.concatenate([np.einsum("nab,ns->nabs", surprises, states).reshape(-1, 3, 9), surprises], axis=2)
+    fisher = np.einsum("na,nai,naj->ij", probabilities, scores, scores) / len(states)
+    return scores[np.arange(len(states)), actions], fisher
+
+
+def gaussian_terms(parameters, states, actions):
+    sigma, inputs = np.exp(parameters[0]), np.column_stack([states, np.ones(len(states))])
+    z = (actions[:, 0] - inputs @ parameters[1:]) / sigma
+    fisher = np.zeros((5, 5))
+    fisher[0, 0], fisher[1:, 1:] = 2, inputs.T @ inputs / len(states) / sigma**2
+    return np.column_stack([z**2 - 1, inputs * z[:, None] / sigma]), fisher
+
+
+@pytest.mark.parametrize("chunk_steps", [2048, 4])
+@pytest.mark.parametrize(("space", "terms"), [(spaces.Discrete(3), softmax_terms), (box(1), gaussian_terms)])
+def test_the_natural_step_against_an_explicit_fisher_matrix(space, terms, chunk_steps):
+    kl, damping = 1e-3, 0.01
+    update_kwargs = {"target_kl": kl, "damping": damping, "cg_iterations": 30}
+    model = REINFORCE(
+        "LinearPolicy", Noise(action_space=space), n_episodes=20, update="natural", update_kwargs=update_kwargs, seed=0
+    )
+    model.actor.chunk_steps = chunk_steps
+    before = flat(shake(model).actor.parameters)
+    update = one_update(model)
+
+    episodes = model.rollout_buffer.episodes
+    scores, fisher = terms(before, episodes.observations.astype(float), episodes.actions)
+    damped = fisher + damping * np.eye(len(fisher))
+    direction = np.linalg.solve(damped, score_weights(model) @ scores)
+    full_step = direction * np.sqrt(2 * kl / (direction @ damped @ direction))
+    assert any(np.allclose(update, share * full_step, atol=2e-5) for share in (1, 0.8))
+    assert model.logger.name_to_value["train/kl"] == pytest.approx(update @ fisher @ update / 2, rel=0.05)
+
+
+def test_backtracking_keeps_to_the_kl_where_the_quadratic_model_fails():
+    env = Bandit(lambda action: -(action[0] ** 2), box(1, bound=9))
+    update_kwargs = {"target_kl": 1.0, "damping": 1e-6}
+    model = REINFORCE(
+        "LinearPolicy",
+        env,
+        n_episodes=500,
+        baseline="leave_one_out",
+        update="natural",
+        update_kwargs=update_kwargs,
+        seed=0,
+    )
+    log_std, _, mean = one_update(model)
+    kl = log_std + (1 + mean**2) / (2 * np.exp(2 * log_std)) - 0.5
+    # The full step, to log sigma = -1, would have a KL of 2.2.
+    assert -0.9 < log_std < 0 and kl <= 1
+    assert model.logger.name_to_value["train/kl"] == pytest.approx(kl, 1e-3)
+
+
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy", "MaskableMlpPolicy"])
+def test_natural_steps_have_the_chosen_size_for_every_distribution(policy, actions):
+    space = ACTION_SPACES[actions]
+    masked = "Maskable" in policy and not isinstance(space, spaces.Box)
+    env = (Masked if masked else Noise)(action_space=space)
+    policy = policy if masked else policy.removeprefix("Maskable")
+    update_kwargs = {"target_kl": 0.005, "damping": 0.01}
+    model = REINFORCE(
+        policy, env, n_steps=100, update="natural", update_kwargs=update_kwargs, ent_coef=0.01, seed=0
+    ).learn(1)
+    assert 0.001 < model.logger.name_to_value["train/kl"] <= 0.005
+
+
+def test_no_gradient_no_natural_step():
+    assert_array_equal(one_update(REINFORCE("MlpPolicy", Scripted([0]), n_steps=4, update="natural")), 0)
+
+
+def test_ctrl_c_in_the_line_search_leaves_the_old_policy(monkeypatch):
+    model = REINFORCE("MlpPolicy", Noise(), n_steps=20, update="natural", seed=0)
+    before = flat(model.actor.parameters)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sb3_reinforce.updates.kl_divergence", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(1)
+    assert_array_equal(flat(model.actor.parameters), before)
