@@ -27,7 +27,8 @@ class StepLocals(dict):
         if name == "values":
             return self.actor.policy.predict_values(observations)
         distribution, _ = self.actor.act(observations, self["action_masks"], None)
-        return log_prob(distribution, th.as_tensor(self["actions"], dtype=th.float32, device=self.actor.device))
+        actions = th.as_tensor(self["actions"], dtype=th.float32, device=self.actor.device)
+        return log_prob(distribution, actions.flatten(1) if actions.ndim > 2 else actions)
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or (name in self.lazy and super().__contains__("obs"))

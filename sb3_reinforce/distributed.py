@@ -1,11 +1,15 @@
 """The seam between one process and many: sums and gathers over the ranks of ``torch.distributed``."""
 
+import atexit
+import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
+import torch.distributed as dist
 
 T = TypeVar("T")
 
@@ -23,6 +27,10 @@ class Ranks:
     def gather(self, item: T) -> list[T]:
         """Every rank's item, in rank order."""
         return [item]
+
+    def broadcast(self, item: T) -> T:
+        """Rank 0's item."""
+        return item
 
     def total(self, *numbers: float) -> list[float]:
         """Each number, summed over the ranks."""
@@ -42,3 +50,60 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """A block in which an error on one rank ends all of them."""
         yield
+
+
+class TorchRanks(Ranks):
+    """The processes that ``torchrun`` started, or those of a process group that the user set up."""
+
+    def __init__(self, device: th.device) -> None:
+        if not dist.is_initialized():
+            if "RANK" not in os.environ:
+                raise ValueError("distributed=True needs torchrun: torchrun --nproc-per-node 2 your_script.py")
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        self.index, self.count = dist.get_rank(), dist.get_world_size()
+        self._device = device
+        self._group: Any = None
+
+    @property
+    def group(self) -> Any:
+        """Ours alone, so that closing it leaves the user's groups open. Its small messages go through gloo."""
+        if self._group is None:
+            self._group = dist.new_group(backend="cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo")
+        return self._group
+
+    def sum(self, tensor: th.Tensor) -> th.Tensor:
+        tensor = tensor.contiguous()
+        dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def gather(self, item: T) -> list[T]:
+        items = [item] * self.count
+        dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def broadcast(self, item: T) -> T:
+        items = [item]
+        dist.broadcast_object_list(items, src=0, group=self.group)
+        return items[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        group = self.group
+        try:
+            yield
+        except BaseException as error:
+            # Closed connections raise on the other ranks, whichever exchange they wait in. They close with the
+            # last reference to the group, and finished frames in the traceback may hold one.
+            traceback.clear_frames(error.__traceback__)
+            dist.destroy_process_group(group)
+            self._group = group = None
+            raise
+
+
+def local_device(device: th.device) -> th.device:
+    """Under ``torchrun``, each rank of a machine gets its own GPU."""
+    if device.type == "cuda" and device.index is None:
+        device = th.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        th.cuda.set_device(device)
+    return device

@@ -23,7 +23,7 @@ class NormalizerSnapshot:
             vars(live).update(vars(before.copy()))
 
     def pool(self, ranks: Ranks) -> None:
-        """Give every rank the snapshot plus what all ranks have seen since."""
+        """Give every rank the snapshot plus what all ranks have seen since, which is the next snapshot."""
         if ranks.count == 1 or not self.live:
             return
         for live, before, *per_rank in zip(self.live, self.before, *ranks.gather(self.live), strict=True):
@@ -33,3 +33,4 @@ class NormalizerSnapshot:
             mean = sum(weight * part.mean for part, weight in parts) / count
             variance = sum(weight * (part.var + (part.mean - mean) ** 2) for part, weight in parts) / count
             live.mean, live.var, live.count = np.asarray(mean), np.maximum(variance, 0), count
+        self.before = [statistics.copy() for statistics in self.live]

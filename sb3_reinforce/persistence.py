@@ -26,7 +26,16 @@ RUN_STATE = ("n_batches", "typical_count", "typical_length")
 # Rebuilt on loading, or settings of SB3's base class that PPO should not take from our file.
 NOT_SAVED = (
     *("actor", "fitted_baseline", "_critic", "_update_rule", "_collector", "_ranks", "_entropy", "_auto_device"),
-    *("_new_optimizer", "_use_masking", "distributed", "lr_schedule", "gae_lambda", "vf_coef", "sde_sample_freq"),
+    *(
+        "_new_optimizer",
+        "_normalizer",
+        "_use_masking",
+        "distributed",
+        "lr_schedule",
+        "gae_lambda",
+        "vf_coef",
+        "sde_sample_freq",
+    ),
     *("rollout_buffer_class", "rollout_buffer_kwargs", "_last_obs", "_last_original_obs", "_last_episode_starts"),
 )
 
@@ -97,7 +106,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
         saved = checkpoint.read(path, custom_objects, print_system_info)
-        if saved.options is None and "policy.optimizer" not in saved.parameters:
+        if saved.options is None and not any(name.startswith("value_net.") for name in saved.parameters["policy"]):
             raise ValueError(f"{path} holds no actor-critic policy. REINFORCE loads its own files, PPO's and A2C's.")
         settings = {**saved.data, **(saved.options or {})}
         if env is not None:
@@ -115,7 +124,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         )
         if model.seed is not None:
             # Envs that draw from the global generators must not replay the first run either.
-            set_random_seed((model.seed + model.num_timesteps) % 2**32)
+            set_random_seed((model.seed + model._ranks.index + model.num_timesteps) % 2**32)
         return model
 
     def _override(self, changes: dict[str, Any]) -> None:

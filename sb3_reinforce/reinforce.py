@@ -12,6 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
@@ -25,7 +26,7 @@ from sb3_reinforce.budget import Budget
 from sb3_reinforce.buffer import DictEpisodeBuffer, EpisodeBuffer
 from sb3_reinforce.callback_support import ProgressBar, StepLocals, does_nothing
 from sb3_reinforce.collection import Collector, StepHook
-from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.distributed import Ranks, TorchRanks, local_device
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.gradients import Objective, policy_gradient
 from sb3_reinforce.normalization import NormalizerSnapshot
@@ -37,6 +38,8 @@ from sb3_reinforce.updates import Step, tune_adam
 from sb3_reinforce.vec_env import GymnasiumVecEnv
 
 Self = TypeVar("Self", bound="REINFORCE")
+
+DEFAULT_TIMESTEPS = 300_000
 
 # torch initialises weights from its global generator, so threads must seed and build in turn.
 _BUILDING = threading.Lock()
@@ -160,7 +163,9 @@ class REINFORCE(SavableAlgorithm):
 
     def _setup_model(self) -> None:
         options.check_values(vars(self))
-        self._ranks = Ranks()
+        if self.distributed:
+            self.device = local_device(self.device)
+        self._ranks = TorchRanks(self.device) if self.distributed else Ranks()
         self._update_rule = options.make_update(self.update, self.update_kwargs)
         self.fitted_baseline = options.make_baseline(self.baseline, self.baseline_kwargs)
         options.check_combinations(vars(self), self.fitted_baseline, self._ranks.count)
@@ -188,16 +193,21 @@ class REINFORCE(SavableAlgorithm):
         buffer_class = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
         self.rollout_buffer = buffer_class(0, self.observation_space, self.action_space, self.device, gamma=self.gamma)
 
+    @property
+    def rank(self) -> int:
+        """This process's number in distributed training; otherwise 0."""
+        return self._ranks.index
+
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators, and start this model's own random streams from the beginning."""
-        super().set_random_seed(None if seed is None else int(seed))
+        super().set_random_seed(None if seed is None else int(seed) + self.rank)
         self.seed = seed
         self._entropy = int(np.random.randint(2**31)) if seed is None else int(seed)
         self.n_batches = 0
 
     def learn(
         self: Self,
-        total_timesteps: int = 200_000,
+        total_timesteps: int = DEFAULT_TIMESTEPS,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
         tb_log_name: str = "REINFORCE",
@@ -251,21 +261,28 @@ class REINFORCE(SavableAlgorithm):
         assert self.env is not None
         options.check_values(vars(self))
         options.check_combinations(vars(self), self.fitted_baseline, self._ranks.count)
-        self._collector = self.make_collector(self.env)
+        if self.distributed:
+            self.policy.load_state_dict(
+                self._ranks.broadcast({name: x.cpu() for name, x in self.policy.state_dict().items()})
+            )
+        if self.rank > 0:
+            self.set_logger(Logger(folder=None, output_formats=[]))
+        self._collector = self._make_collector(self.env)
         # SB3's reset doubles as the first batch's, so a run resets its envs alike however it is cut into pieces.
         self._last_obs = None
         seeds = next(self._budget(self.n_steps).rounds(self.env.num_envs, self._batch_rng(), self._seeded)).seeds
         self._collector.seed(seeds)
+        self._normalizer = NormalizerSnapshot(self.env)
         total_timesteps, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
         self._collector.unplayed = (seeds, self._last_obs)
-        if progress_bar and self._ranks.index == 0:
+        if progress_bar and self.rank == 0:
             bar = ProgressBar()
             bar.init_callback(self)
             callback = CallbackList([callback, bar])
             callback.model = self
         return total_timesteps, callback
 
-    def make_collector(self, env: VecEnv) -> Collector:
+    def _make_collector(self, env: VecEnv) -> Collector:
         use_masks = self.actor.masked and self._use_masking
         return Collector(env, self.actor, self.max_episode_steps, use_masks, self.bootstrap_truncated)
 
@@ -275,7 +292,7 @@ class REINFORCE(SavableAlgorithm):
 
     def _batch_rng(self) -> np.random.Generator:
         """Each batch has its own stream, so a saved model needs only their count to go on exactly."""
-        return np.random.default_rng([self._entropy, self._ranks.index, self.n_batches])
+        return np.random.default_rng([self._entropy, self.rank, self.n_batches])
 
     def _budget(self, n_steps: int) -> Budget:
         """This rank's share of the next batch."""
@@ -298,7 +315,7 @@ class REINFORCE(SavableAlgorithm):
             rollout_buffer.reset()
             callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
             callback.on_rollout_start()
-            budget, rng, normalizer = self._budget(n_rollout_steps), self._batch_rng(), NormalizerSnapshot(env)
+            budget, rng = self._budget(n_rollout_steps), self._batch_rng()
             self.n_batches += 1
             start = self.num_timesteps
             episodes = self._collector.collect(
@@ -307,7 +324,7 @@ class REINFORCE(SavableAlgorithm):
 
             n_stopped, n_stepped = self._ranks.total(episodes is None, self.num_timesteps - start)
             self.num_timesteps = start + int(n_stepped)
-            normalizer.pool(self._ranks)
+            self._normalizer.pool(self._ranks)
             if episodes is None or n_stopped:
                 return False
             self._report(episodes, n_stepped, rng)
@@ -331,7 +348,7 @@ class REINFORCE(SavableAlgorithm):
             step = {
                 "obs": obs,
                 "action_masks": masks,
-                "actions": actions,
+                "actions": actions.reshape(clipped.shape),
                 "clipped_actions": clipped,
                 "n_steps": next(steps),
             }
@@ -346,7 +363,7 @@ class REINFORCE(SavableAlgorithm):
     def _report(self, episodes: Episodes, n_stepped: float, rng: np.random.Generator) -> None:
         """Training statistics cover the episodes that are learned from, and no others."""
         assert self.ep_info_buffer is not None and self.ep_success_buffer is not None
-        window, statistics = self._stats_window_size, episodes.statistics
+        window, statistics = ceil(self._stats_window_size / self._ranks.count), episodes.statistics
         if self.n_envs > 1:
             # The last episodes to start or to end are the longer ones, so the window gets a random choice.
             statistics = [statistics[index] for index in rng.permutation(len(statistics))[:window]]
@@ -386,7 +403,7 @@ class REINFORCE(SavableAlgorithm):
             gradient *= self.max_grad_norm / norm
 
         if self._n_updates == 1 and self.fitted_baseline.learns:
-            # The first gradient had no baseline yet. Its size would haunt Adam's moments for hundreds of updates.
+            # The first gradient had no fitted baseline. Its size would haunt Adam's moments for hundreds of updates.
             self.policy.optimizer.state.clear()
         # Before the step, since a baseline may need the policy that sampled these episodes.
         episodes.returns = returns

@@ -169,7 +169,7 @@ def tabular_model(mdp, fate=None, n_envs=1, **options):
     return model
 
 
-def expected_update(mdp, n_envs=1, **options):
+def expected_update(mdp, n_envs=1, earlier_batches=3, **options):
     """The mean change of the logits in one update, after the baseline has seen a few batches."""
     fate = Fate()
     model = tabular_model(mdp, fate, n_envs, **options)
@@ -188,7 +188,7 @@ def expected_update(mdp, n_envs=1, **options):
         logits.data = before
         return change
 
-    for _ in range(3):
+    for _ in range(earlier_batches):
         update()
     state = deepcopy((model.policy.state_dict(), model.fitted_baseline.state_dict()))
     counts = model.typical_count, model.typical_length, model.n_batches

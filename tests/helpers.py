@@ -67,6 +67,6 @@ class Hooks(BaseCallback):
         return self.step is None or self.step(self) is not False
 
     def _on_rollout_end(self):
-        self.batches.append(self.model.rollout_buffer.episodes)
+        self.batches.append(getattr(self.model.rollout_buffer, "episodes", None))
         if self.rollout_end:
             self.rollout_end(self)

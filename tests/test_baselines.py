@@ -135,6 +135,16 @@ def test_fitting_the_critic_does_not_move_the_policy(policy, space, policy_kwarg
     assert_array_equal(model.actor.log_probs(model.rollout_buffer.episodes), log_probs)
 
 
+@pytest.mark.parametrize("baseline", ["time", "linear", "value"])
+@pytest.mark.parametrize("update", ["gradient", "natural"])
+def test_the_policy_waits_while_all_episodes_pay_alike(baseline, update):
+    env = Scripted(*[[-1] * 9] * 6, [-1] * 4)
+    model = REINFORCE("MlpPolicy", env, n_episodes=1, baseline=baseline, update=update, seed=0).learn(1)
+    exploring = flat(model.actor.parameters)
+    assert_array_equal(flat(model.learn(5 * 9).actor.parameters), exploring)
+    assert not np.array_equal(flat(model.learn(1).actor.parameters), exploring)
+
+
 def test_the_linear_baseline_takes_wide_observations():
     model = REINFORCE("MlpPolicy", Noise(box(700)), n_steps=20, seed=0).learn(60)
     assert model.fitted_baseline.projection.shape == (700, 512)

@@ -142,7 +142,7 @@ def test_clipping_and_normalising():
 
 
 def test_small_returns_survive_a_large_critic():
-    model = sgd_model(Scripted([1e-3] * 3), n_episodes=1, baseline="value").learn(1)
+    model = sgd_model(Scripted([0, 1], [2], [1e-3] * 3), n_episodes=1, baseline="value").learn(3)
     fix_critic(model, 1e5).learn(1)
     assert model.rollout_buffer.values.min() > 1e4
     assert_allclose(model.rollout_buffer.returns.ravel(), [3e-3, 2e-3, 1e-3], rtol=1e-12)

@@ -78,6 +78,12 @@ def test_a_step_budget_gives_a_positive_multiple(n_envs, n_steps, baseline):
     assert is_exact(update, multiple * gradient)
 
 
+@pytest.mark.parametrize("baseline", ["time", "linear", "value"])
+def test_the_first_batch_has_no_earlier_one_to_fit_to(baseline):
+    mdp = MDPS["ladder"]
+    assert is_exact(expected_update(mdp, earlier_batches=0, n_episodes=2, baseline=baseline), mdp.true_gradient(1.0))
+
+
 class BatchMean(Baseline):
     def predict(self, episodes):
         return np.full(episodes.n_steps, episodes.returns[episodes.first_steps].mean())

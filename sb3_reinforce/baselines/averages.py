@@ -5,6 +5,7 @@ import torch as th
 
 from sb3_reinforce import requirements as require
 from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.gradients import episode_gradients
 
@@ -51,25 +52,25 @@ class OptimalBaseline(MeanBaseline):
         return total, weight
 
 
-class TimeBaseline(Baseline):
+class TimeBaseline(FittedBaseline):
     """The running mean of the returns at each step index.
 
     :param decay: The weight that earlier batches keep when a new one arrives.
     """
 
-    learned = ("sums",)
+    learned = (*FittedBaseline.learned, "sums")
 
     def __init__(self, decay: float = 0.8) -> None:
         require.fraction("decay", decay)
         self.decay = decay
         self.sums = th.zeros(2, 1, dtype=th.float64)  # of returns and of visits, by step index
 
-    def predict(self, episodes: Episodes) -> np.ndarray:
+    def predict_model(self, episodes: Episodes) -> np.ndarray:
         totals, visits = self.sums.numpy()
         means = totals / np.maximum(visits, np.finfo(float).tiny)
-        return means[np.minimum(episodes.times, len(means) - 1)]
+        return means.take(episodes.times, mode="clip")
 
-    def fit(self, episodes: Episodes) -> None:
+    def fit_model(self, episodes: Episodes) -> None:
         known = self.sums.shape[1]
         size = max(known, *self.ranks.gather(int(episodes.lengths.max())))
         new = [np.bincount(episodes.times, weights, size) for weights in (episodes.returns, None)]

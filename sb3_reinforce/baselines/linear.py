@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_reinforce import requirements as require
 from sb3_reinforce.actors import Actor, scatter
-from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import ridge, time_features
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
@@ -19,7 +19,7 @@ MAX_INPUTS = 512  # wider observations are projected down to this
 MIN_KEPT, MAX_KEPT = 256, 2048  # steps kept of each batch
 
 
-class LinearBaseline(Baseline):
+class LinearBaseline(FittedBaseline):
     """A regression on a thinned sample of the last few batches, solved anew after each.
 
     Its features are the standardised observation, the time, and random Fourier features of both.
@@ -31,7 +31,7 @@ class LinearBaseline(Baseline):
     :param penalty: The ridge penalty, on the mean squared error.
     """
 
-    learned = ("samples", "projection", "frequencies", "phases", "fitted")
+    learned = (*FittedBaseline.learned, "samples", "projection", "frequencies", "phases", "fitted")
 
     def __init__(self, n_features: int = 64, n_batches: int = 6, decay: float = 0.6, penalty: float = 1e-3) -> None:
         require.count("n_features", n_features, least=0)
@@ -68,16 +68,14 @@ class LinearBaseline(Baseline):
         waves = th.addmm(self.phases, th.cat([state, clock[:, :1]], dim=1), self.frequencies).cos_()
         return th.cat([state, waves, 3 * clock], dim=1)
 
-    def predict(self, episodes: Episodes) -> np.ndarray:
-        result = np.zeros(episodes.n_steps)
-        if not self.fitted:
-            return result
+    def predict_model(self, episodes: Episodes) -> np.ndarray:
+        result = np.empty(episodes.n_steps)
         for start in range(0, episodes.n_steps, self.actor.chunk_steps):
             rows = slice(start, start + self.actor.chunk_steps)
             result[rows] = (self._features(*self._inputs(episodes, rows), self.fitted) @ self.fitted["weights"]).numpy()
         return result * self.fitted["scale"] + self.fitted["offset"]
 
-    def fit(self, episodes: Episodes) -> None:
+    def fit_model(self, episodes: Episodes) -> None:
         (n_steps,) = self.ranks.total(episodes.n_steps)
         n_kept = min(max(n_steps / self.n_batches, MIN_KEPT), MAX_KEPT)
         rows = np.flatnonzero(scatter(episodes.n_steps, self.ranks) < n_kept / n_steps)

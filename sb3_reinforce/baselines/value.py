@@ -8,14 +8,14 @@ import numpy as np
 import torch as th
 
 from sb3_reinforce import requirements as require
-from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import N_TIME_FEATURES, ridge, time_features
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.gradients import flat_gradient, unflatten, zeros_like
 from sb3_reinforce.updates import ADAM_EPSILON
 
 
-class ValueBaseline(Baseline):
+class ValueBaseline(FittedBaseline):
     """SB3's critic V(s), fitted to earlier batches, with a correction for the time: a(t) V(s) + c(t).
 
     The critic predicts in the reward's own units, but its errors and the steps of its last layer are measured
@@ -28,7 +28,7 @@ class ValueBaseline(Baseline):
     :param max_minibatches: Per pass.
     """
 
-    learned = ("mean", "spread", "horizon", "time_sums")
+    learned = (*FittedBaseline.learned, "mean", "spread", "horizon", "time_sums")
 
     def __init__(
         self, learning_rate: float = 5e-3, n_epochs: int = 3, batch_size: int = 256, max_minibatches: int = 32
@@ -72,13 +72,13 @@ class ValueBaseline(Baseline):
         slope, shift = (self._clock(episodes) @ weights.reshape(2, -1).T).numpy().T
         return 1 + slope, shift
 
-    def predict(self, episodes: Episodes) -> np.ndarray:
+    def predict_model(self, episodes: Episodes) -> np.ndarray:
         if not self.spread:
             return np.full(episodes.n_steps, self.mean)
         slope, shift = self._time_correction(episodes)
         return slope * (self.actor.predict_values(episodes) - self.mean) + self.spread * shift + self.mean
 
-    def fit(self, episodes: Episodes) -> None:
+    def fit_model(self, episodes: Episodes) -> None:
         self.horizon = max(self.horizon, *self.ranks.gather(int(episodes.lengths.max())))
         mean, spread = self.ranks.moments(episodes.returns)
         first = not self.spread

@@ -1,0 +1,261 @@
+"""Measures the noise in a model's gradient, to choose a baseline and a batch size by."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+from sb3_reinforce import options
+from sb3_reinforce import requirements as require
+from sb3_reinforce.actors import Actor
+from sb3_reinforce.baselines import BASELINES, Baseline, ValueBaseline
+from sb3_reinforce.budget import Budget
+from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.gradients import episode_gradients
+from sb3_reinforce.reinforce import REINFORCE
+from sb3_reinforce.returns import ESTIMATORS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_CACHED_NUMBERS = 2**23  # beyond this, gradients are computed twice rather than kept
+N_FITTING_BATCHES = 4
+CRITIC_PASSES = 8  # a new critic needs more steps than one pass gives
+
+
+class Estimate(NamedTuple):
+    """A measured value with its approximate 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.3g} ({self.low:.3g} to {self.high:.3g})"
+
+
+@dataclass(frozen=True)
+class GradientStatistics:
+    """Of the gradient g that one episode gives, before any entropy bonus, normalisation or clipping."""
+
+    #: The trace of g's covariance over the policy's parameters.
+    variance: Estimate
+    #: The squared norm of g's expectation, over the variance. A batch of K episodes has K times this.
+    signal_to_noise: Estimate
+    #: The batch size at which signal and noise are equal; infinite if no signal shows.
+    break_even_episodes: Estimate
+
+
+def gradient_statistics(
+    model: REINFORCE, n_episodes: int = 100, env: GymEnv | None = None, seed: int = 0
+) -> GradientStatistics:
+    """Sample episodes and measure their gradients, with the model's estimator and its baseline as it stands.
+
+    The model and its later training are left unchanged.
+
+    :param model: The model to measure.
+    :param n_episodes: The number of episodes to sample, rounded up to whole groups.
+    :param env: Where to sample. The training env by default, whose ``Monitor`` files then list these episodes too.
+    :param seed: Selects the sample.
+    """
+    baseline = deepcopy(model.fitted_baseline)
+    baseline.actor, baseline.ranks = model.actor, Ranks()
+    size = baseline.group_size or 1
+    require.count("n_episodes", n_episodes, least=3 * size)
+    budget = Budget(0, -(-n_episodes // size) * size, baseline.group_size, baseline.greedy_reference)
+    return _measure(model.actor, _sample(model, budget, env, (seed,)), baseline)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of :func:`compare_baselines`. Print it for a table."""
+
+    #: The statistics of each (estimator, baseline).
+    results: dict[tuple[str, str], GradientStatistics]
+
+    def __str__(self) -> str:
+        rows = [("estimator", "baseline", "variance", "break-even episodes")]
+        for names, result in sorted(self.results.items(), key=lambda item: item[1].variance.value):
+            rows.append((*names, str(result.variance), str(result.break_even_episodes)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the variances with their intervals. Needs the ``[plot]`` extra."""
+        from sb3_reinforce.plotting import plot_estimates
+
+        return plot_estimates(
+            {key: result.variance for key, result in self.results.items()}, "variance of one episode's gradient", ax
+        )
+
+
+def compare_baselines(
+    model: REINFORCE,
+    baselines: Sequence[str | Baseline | type[Baseline] | None] = (
+        None,
+        "mean",
+        "time",
+        "leave_one_out",
+        "optimal",
+        "linear",
+        "value",
+    ),
+    estimators: Sequence[str] = ESTIMATORS,
+    n_episodes: int = 100,
+    env: GymEnv | None = None,
+    seed: int = 0,
+) -> Comparison:
+    """Score estimators and baselines on the same episodes, each baseline newly fitted to as many other episodes.
+
+    The model and its later training are left unchanged.
+
+    :param model: The policy to measure.
+    :param baselines: As the model's ``baseline`` takes them.
+    :param estimators: As the model's ``estimator`` takes them.
+    :param n_episodes: The number of episodes to score on.
+    :param env: Where to sample; the training env by default.
+    :param seed: Selects the sample.
+    """
+    require.count("n_episodes", n_episodes, least=N_FITTING_BATCHES)
+    for estimator in estimators:
+        require.choice("estimator", estimator, ESTIMATORS)
+    named: dict[str, Baseline] = {}
+    for choice in baselines:
+        if not options.is_custom(choice):
+            require.choice("baseline", choice, BASELINES, ", or a Baseline")
+        baseline = options.make_baseline(choice, None)
+        require.that(
+            (baseline.group_size or 1) == 1, "group_size", "1 for baselines to share episodes", baseline.group_size
+        )
+        name = type(baseline).__name__ if options.is_custom(choice) else str(choice)
+        named[f"{name} #{len(named) + 1}" if name in named else name] = baseline
+
+    greedy = any(baseline.greedy_reference for baseline in named.values())
+    scored, *fitting = (
+        _sample(model, Budget(0, count, 1 if greedy else None, greedy), env, (seed, part))
+        for part, count in enumerate([n_episodes, *[n_episodes // N_FITTING_BATCHES] * N_FITTING_BATCHES], 1)
+    )
+    results = {}
+    critic = {parameter: parameter.detach().clone() for parameter in model.actor.critic_parameters}
+    for estimator in estimators:
+        batches = [_under(estimator, batch) for batch in fitting]
+        for name, template in named.items():
+            baseline = deepcopy(template)
+            baseline.bind(model.actor, Ranks())
+            try:
+                for batch in batches * (CRITIC_PASSES if isinstance(baseline, ValueBaseline) else 1):
+                    baseline.fit(batch)
+                results[estimator, name] = _measure(model.actor, _under(estimator, scored), baseline)
+            finally:
+                for parameter, values in critic.items():
+                    parameter.data.copy_(values)
+    return Comparison(results)
+
+
+class GradientStatisticsCallback(BaseCallback):
+    """Logs :func:`gradient_statistics` under ``gradient/`` during training.
+
+    :param every: The number of updates between measurements.
+    :param n_episodes: Sampled for each measurement. They are not learned from and do not count as steps.
+    :param env: Where to sample; the training env by default.
+    """
+
+    model: REINFORCE
+
+    def __init__(self, every: int = 50, n_episodes: int = 50, env: GymEnv | None = None) -> None:
+        super().__init__()
+        require.count("every", every)
+        self.every, self.n_episodes, self.env = every, n_episodes, env
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if self.model._n_updates % self.every == 0:
+            for name, estimate in vars(gradient_statistics(self.model, self.n_episodes, self.env)).items():
+                for suffix, number in zip(("", "_low", "_high"), estimate, strict=True):
+                    self.logger.record(f"gradient/{name}{suffix}", number)
+
+
+def _sample(model: REINFORCE, budget: Budget, env: Any, stream: tuple[int, ...]) -> Episodes:
+    env = model.env if env is None else env
+    if env is None:
+        raise ValueError("This model has no env to sample in. Pass env=.")
+    env = model._wrap_env(env)
+    check_for_correct_spaces(env, model.observation_space, model.action_space)
+    rng = model._batch_rng().spawn(1)[0]
+    rng = np.random.default_rng([rng.integers(2**63), *stream])
+    collector = model._make_collector(env)
+    normalizer = unwrap_vec_normalize(env)
+    was_training = normalizer and normalizer.training
+    try:
+        if normalizer:
+            normalizer.training = False
+        with collector.attach(callbacks=False):
+            episodes = collector.collect(budget, rng, model._seeded, lambda *_: True, model.gamma, model.estimator)
+    finally:
+        if normalizer:
+            normalizer.training = bool(was_training)
+    assert episodes is not None
+    return episodes
+
+
+def _under(estimator: str, episodes: Episodes) -> Episodes:
+    return replace(
+        episodes, estimator=estimator, references=episodes.references and _under(estimator, episodes.references)
+    )
+
+
+def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientStatistics:
+    weights = episodes.step_weights * (episodes.returns - baseline.checked_prediction(episodes))
+    size = baseline.group_size or 1
+    n = episodes.n_episodes // size
+
+    def gradients() -> Iterator[th.Tensor]:
+        """Episodes of a group depend on each other, so the independent samples are the groups' means."""
+        each = episode_gradients(actor, episodes, weights)
+        return (sum(gradient.double() for gradient in islice(each, size)) / size for _ in range(n))  # type: ignore[misc]
+
+    cached = list(gradients()) if n * sum(p.numel() for p in actor.parameters) <= MAX_CACHED_NUMBERS else None
+    mean: Any = sum(cached or gradients()) / n
+    deviations = (gradient - mean for gradient in cached or gradients())
+    squares, along = np.array([(float(d @ d), float(d @ mean)) for d in deviations]).T
+    return _jackknife(float(mean @ mean), squares, along, size)
+
+
+def _jackknife(mean_square: float, squares: np.ndarray, along: np.ndarray, group_size: int) -> GradientStatistics:
+    """From |m|^2 and each sample's |g - m|^2 and (g - m) . m, which are enough to leave any one sample out."""
+    n = len(squares)
+    variance = squares.sum() / (n - 1)
+    variances = (squares.sum() - squares * n / (n - 1)) / (n - 2)
+    # The squared norm of a mean overstates the signal by the mean's own variance.
+    signal = mean_square - variance / n
+    signals = mean_square - 2 * along / (n - 1) + squares / (n - 1) ** 2 - variances / (n - 1)
+
+    def margin(left_out: np.ndarray) -> float:
+        return 1.96 * float(np.sqrt((n - 1) * left_out.var()))
+
+    if variance == 0:
+        ratios = np.full(3, np.inf if signal > 0 else 0)
+        spread = 1.0
+    else:
+        ratio = signal / variance
+        ratios = (
+            np.maximum(ratio + margin((signals - ratio * variances) / variance) * np.array([0, -1, 1]), 0) / group_size
+        )
+        spread = np.exp(margin(variances / variance))  # a variance's errors are skewed, so they are taken as factors
+    with np.errstate(divide="ignore"):
+        return GradientStatistics(
+            Estimate(*(group_size * variance * np.array([1, 1 / spread, spread])).tolist()),
+            Estimate(*ratios.tolist()),
+            Estimate(*(1 / ratios[[0, 2, 1]]).tolist()),
+        )

@@ -1,0 +1,61 @@
+"""Hooks REINFORCE into the installed Zoo. Other algorithms pass through unchanged."""
+
+import importlib
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import rl_zoo3
+from rl_zoo3 import hyperparams_opt, utils
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_reinforce.reinforce import REINFORCE
+from sb3_reinforce.zoo import PRESETS, config, search_space
+from sb3_reinforce.zoo.masks import with_masks
+
+NAME = "reinforce"
+_zoo_read_hyperparameters = ExperimentManager.read_hyperparameters
+_zoo_create_envs = ExperimentManager.create_envs
+_zoo_create_test_env = utils.create_test_env
+
+
+def install() -> None:
+    utils.ALGOS[NAME] = REINFORCE
+    hyperparams_opt.HYPERPARAMS_SAMPLER[NAME] = search_space.sample
+    hyperparams_opt.HYPERPARAMS_CONVERTER[NAME] = search_space.convert
+    # Changed on the class, so that scripts which imported it earlier follow.
+    ExperimentManager.read_hyperparameters = _read_hyperparameters  # type: ignore[method-assign]
+    ExperimentManager.create_envs = _create_envs  # type: ignore[method-assign]
+    for module in (rl_zoo3, utils, importlib.import_module("rl_zoo3.enjoy")):
+        vars(module)["create_test_env"] = _create_test_env
+
+
+def _read_hyperparameters(self: ExperimentManager) -> tuple[dict[str, Any], dict[str, Any]]:
+    if self.algo != NAME:
+        return _zoo_read_hyperparameters(self)
+    if Path(self.config) == Path(rl_zoo3.__file__).parent / "hyperparams" / PRESETS.name:
+        self.config = str(PRESETS)
+    if self.storage and self.study_name and self.trial_id == 0:  # the Zoo takes trial 0 for none
+        self.custom_hyperparams = {
+            **self.load_trial(self.storage, self.study_name, 0),
+            **(self.custom_hyperparams or {}),
+        }
+    try:
+        entry, _ = _zoo_read_hyperparameters(self)
+    except (AttributeError, TypeError) as error:
+        raise ValueError(
+            f"{self.config} must map {self.env_name.gym_id} or default to its settings, indented below it."
+        ) from error
+    entry = config.clean(entry, self.custom_hyperparams or {})
+    return config.with_schedules(entry), OrderedDict(sorted(entry.items()))
+
+
+def _create_envs(self: ExperimentManager, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+    env = _zoo_create_envs(self, n_envs, eval_env, no_log)
+    # The training env too, since EvalCallback wants the same wrappers around both.
+    return with_masks(env) if self.algo == NAME else env
+
+
+def _create_test_env(*args: Any, **kwargs: Any) -> VecEnv:
+    return with_masks(_zoo_create_test_env(*args, **kwargs))

@@ -1,0 +1,25 @@
+"""What ``-optimize`` searches over."""
+
+from typing import Any
+
+import optuna
+
+
+def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    trial.suggest_int("n_steps", max(1, 128 // n_envs), max(2, 8192 // n_envs), log=True)
+    trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
+    trial.suggest_categorical("baseline", ["linear", "value"])
+    if trial.suggest_categorical("update", ["gradient", "natural"]) == "gradient":
+        trial.suggest_float("learning_rate", 3e-4, 3e-2, log=True)
+    else:
+        trial.suggest_float("target_kl", 2e-3, 0.1, log=True)
+        trial.suggest_float("damping", 1e-3, 0.3, log=True)
+    return convert(trial.params)
+
+
+def convert(params: dict[str, Any]) -> dict[str, Any]:
+    """A trial's parameters as constructor arguments, which also undo a preset's conflicting ones."""
+    options = dict(params)
+    options["gamma"] = 1 - options.pop("one_minus_gamma")
+    options["update_kwargs"] = {name: options.pop(name) for name in ("target_kl", "damping") if name in options}
+    return {**options, "n_episodes": None, "baseline_kwargs": None}

@@ -1,0 +1,128 @@
+"""What each rank runs in test_distributed.py: python -m tests.ranks SCENARIO FOLDER."""
+
+import os
+import pickle
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
+
+from sb3_reinforce import REINFORCE, Baseline
+from tests.envs import Noise, box
+from tests.helpers import Hooks, weights
+
+SGD = {"learning_rate": 0.01, "policy_kwargs": {"optimizer_class": th.optim.SGD, "net_arch": [8]}}
+NATURAL = {"update": "natural", "update_kwargs": {"fisher_steps": 20, "cg_iterations": 4}}
+POOLED = {
+    **{
+        str(baseline): {"baseline": baseline, "n_episodes": 7, **SGD}
+        for baseline in (None, "mean", "time", "optimal", "leave_one_out")
+    },
+    "linear": {"n_steps": 200, **SGD},
+    "value": {"baseline": "value", "baseline_kwargs": {"batch_size": 8}, "n_steps": 10, **SGD},
+    "groups": {"baseline": "leave_one_out", "baseline_kwargs": {"group_size": 2}, "n_episodes": 6, **SGD},
+    "normalised": {
+        "normalize_advantage": True,
+        "average_over": "steps",
+        "max_grad_norm": 0.1,
+        "ent_coef": 0.1,
+        "n_steps": 9,
+        **SGD,
+    },
+    "natural": {"n_steps": 10, **NATURAL},
+    "lstm": {"policy": "MlpLstmPolicy", "n_episodes": 9, "policy_kwargs": {"lstm_hidden_size": 4}, **NATURAL},
+    "williams": {"update": "williams", "n_episodes": 5},
+}
+
+
+def make_env():
+    return make_vec_env(lambda: Noise(action_space=box(2)), 2)
+
+
+def build(name, **more):
+    return REINFORCE(env=make_env(), **{"policy": "MlpPolicy", "seed": 0, **POOLED[name], **more})
+
+
+class Spy(VecEnvWrapper):
+    def __init__(self, env, seen):
+        super().__init__(env)
+        self.seen = seen
+
+    def reset(self):
+        self.seen.append(self.venv.reset())
+        return self.seen[-1]
+
+    def step_wait(self):
+        result = self.venv.step_wait()
+        self.seen.append(result[0])
+        return result
+
+
+def train_together(folder, results):
+    for name in POOLED:
+        model, hooks = build(name, distributed=True), Hooks()
+        for _ in range(3):
+            model.learn(1, hooks, reset_num_timesteps=False)
+        results[name] = (
+            weights(model),
+            [replace(batch) for batch in hooks.batches],
+            model.num_timesteps,
+            2 * hooks.n_calls,
+        )
+
+    seen = []
+    env = VecNormalize(Spy(make_env(), seen))
+    model = REINFORCE("MlpPolicy", env, n_steps=10, distributed=True, tensorboard_log=str(folder / "logs"))
+    model.learn(200)
+    model.save(folder / f"saved-by-{model.rank}")
+    results["unseeded"] = weights(model), vars(env.obs_rms.copy()), seen.copy()
+
+    model.learn(10**9, Hooks(lambda hooks: model.rank == 0 or hooks.n_calls < 50))
+    results["stopped"] = weights(model), model.num_timesteps
+
+    class FailsOnRankOne(Baseline):
+        def predict(self, episodes):
+            return 0 * episodes.returns
+
+        def fit(self, episodes):
+            1 / (model.rank - 1)
+
+    for name, options, callback in [
+        ("error in a callback", {}, Hooks(lambda _: 1 / (model.rank - 1))),
+        ("error in the update", {"baseline": FailsOnRankOne}, None),
+    ]:
+        try:
+            build("natural", distributed=True, **options).learn(10**9, callback)
+        except Exception as error:
+            results[name] = type(error).__name__
+        # Both processes live on, so it was not an exit that ended the other's wait.
+        th.distributed.barrier()
+
+
+def get_killed(folder, _):
+    model = build("natural", distributed=True)
+
+    def kill(hooks):
+        if model.rank == 1 and model._n_updates == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    model.learn(10**9, Hooks(rollout_start=lambda _: model.save(folder / "checkpoint"), step=kill))
+
+
+def resume(folder, results):
+    model = REINFORCE.load(folder / "checkpoint", make_env(), distributed=True)
+    results["resumed"] = weights(model.learn(1, reset_num_timesteps=False)), model._n_updates
+    unbroken = build("natural", distributed=True)
+    while unbroken._n_updates < model._n_updates:
+        unbroken.learn(1, reset_num_timesteps=False)
+    results["unbroken"] = weights(unbroken), unbroken._n_updates
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[2]), {}
+    globals()[sys.argv[1]](folder, results)
+    (folder / f"results-{os.environ['RANK']}.pkl").write_bytes(pickle.dumps(results))

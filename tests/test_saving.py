@@ -1,0 +1,202 @@
+"""Saving never loses a model, and loading gives back all of it or says why not."""
+
+import io
+import json
+import signal
+import subprocess
+import sys
+import threading
+import types
+import zipfile
+from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch as th
+from numpy.testing import assert_array_equal
+from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_reinforce import REINFORCE, Baseline
+from sb3_reinforce.baselines import BASELINES
+from tests.envs import Noise, box
+from tests.helpers import weights
+from tests.test_baselines import Median
+
+
+def trained(**options):
+    return REINFORCE(options.pop("policy", "MlpPolicy"), Noise(), n_steps=10, seed=0, **options).learn(30)
+
+
+@pytest.fixture
+def good(tmp_path):
+    """A saved model; afterwards, the file must still be that model, with nothing beside it."""
+    model, path = trained(), tmp_path / "model.zip"
+    model.save(path)
+    before = weights(model)
+    yield model.learn(10), path
+    assert_array_equal(weights(REINFORCE.load(path)), before)
+
+
+def test_an_unpicklable_attribute(good):
+    model, path = good
+    model.lock = threading.Lock()
+    with pytest.raises(TypeError, match="pickle"):
+        model.save(path)
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()], ids=repr)
+def test_a_failing_write(good, failure, monkeypatch):
+    def fail(_):
+        raise failure
+
+    model, path = good
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.raises(type(failure)):
+        model.save(path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_sigkill_halfway_through_the_write(good):
+    _, path = good
+    # The limit on file size stops the write halfway, and the kernel's signal for that becomes a SIGKILL.
+    script = """
+import os, resource, signal, sys
+from sb3_reinforce import REINFORCE, Baseline
+model = REINFORCE("MlpPolicy", "CartPole-v1")
+signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+model.save(sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-B", "-c", script, path]).returncode == -signal.SIGKILL
+    assert [file.stat().st_size for file in path.parent.glob(".*.tmp")] == [20_000]
+
+
+def test_paths_and_open_files(tmp_path):
+    model, buffer = trained(), io.BytesIO()
+    (tmp_path / "new" / "model").mkdir(parents=True)
+    model.save(buffer)
+    model.save(str(tmp_path / "new" / "model"))
+    model.save(tmp_path / "deeper" / "model.v2")
+    for location in (
+        buffer,
+        tmp_path / "new" / "model",
+        tmp_path / "new" / "model.zip",
+        tmp_path / "deeper" / "model.v2",
+    ):
+        assert_array_equal(weights(REINFORCE.load(location)), weights(model))
+
+
+def rewrite(path, member, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members[member] = change(members[member])
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+def test_damaged_and_newer_files(tmp_path):
+    path = tmp_path / "model.zip"
+    trained().save(path)
+    content = path.read_bytes()
+    middle = len(content) // 2
+    for damaged in (content[:middle], content[:middle] + b"flip" + content[middle + 4 :], b""):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            REINFORCE.load(path)
+    path.write_bytes(content)
+    rewrite(path, "reinforce.json", lambda text: json.dumps({**json.loads(text), "format_version": 99}))
+    with pytest.raises(ValueError, match="format version 99"):
+        REINFORCE.load(path)
+
+
+def test_a_class_that_no_longer_imports(tmp_path, monkeypatch):
+    module = types.ModuleType("my_layers")
+    module.Rectifier = type("Rectifier", (th.nn.ReLU,), {"__module__": "my_layers"})
+    monkeypatch.setitem(sys.modules, "my_layers", module)
+    trained(policy_kwargs={"activation_fn": module.Rectifier}).save(tmp_path / "model")
+    del module.Rectifier
+    with pytest.raises(ValueError, match=r"policy_kwargs cannot be restored.*Rectifier"):
+        REINFORCE.load(tmp_path / "model")
+    loaded = REINFORCE.load(tmp_path / "model", custom_objects={"policy_kwargs": {"activation_fn": th.nn.ReLU}})
+    assert loaded.policy.activation_fn is th.nn.ReLU
+
+
+@pytest.mark.parametrize("baseline", [*BASELINES, type("Local", (Baseline,), {"predict": lambda _, e: 0 * e.returns})])
+def test_the_file_names_none_of_our_modules(baseline):
+    """So any of them can be renamed."""
+    buffer = io.BytesIO()
+    trained(policy="LinearPolicy", baseline=baseline, bootstrap_truncated=True, update="natural").save(buffer)
+    with zipfile.ZipFile(buffer) as archive:
+        manifest = json.loads(archive.read("reinforce.json"))
+        items = [*json.loads(archive.read("data")).values(), *manifest["options"].values()]
+        pickles = [
+            b64decode(item[":serialized:"]) for item in items if isinstance(item, dict) and ":serialized:" in item
+        ]
+        assert not any(b"sb3_reinforce." in content for content in [*pickles, archive.read("reinforce.pt")])
+    assert (manifest["algorithm"], manifest["format_version"]) == ("REINFORCE", 1)
+
+
+def test_loading_with_other_options_and_envs(tmp_path):
+    model = trained(
+        baseline="leave_one_out", baseline_kwargs={"group_size": 2}, gamma=0.5, ent_coef=lambda progress: progress
+    )
+    model.note = "mine"
+    model.save(tmp_path / "model")
+    loaded = REINFORCE.load(tmp_path / "model", make_vec_env(Noise, 3), baseline="value", n_steps=4).learn(1)
+    assert (loaded.n_envs, loaded.gamma, loaded.n_steps, loaded.ent_coef(0.3), loaded.note) == (3, 0.5, 4, 0.3, "mine")
+    assert loaded._n_updates == model._n_updates + 1
+    with pytest.raises(ValueError, match="would not fit the saved network"):
+        REINFORCE.load(tmp_path / "model", policy_kwargs={"activation_fn": th.nn.ReLU})
+    with pytest.raises(ValueError, match="Observation spaces do not match"):
+        REINFORCE.load(tmp_path / "model", Noise(box(9)))
+
+
+@pytest.mark.parametrize("algorithm", [PPO, A2C])
+def test_weights_come_from_ppo_and_a2c(algorithm, tmp_path):
+    other = algorithm("MlpPolicy", Noise(), n_steps=64, policy_kwargs={"activation_fn": th.nn.ReLU}, seed=1).learn(64)
+    other.save(tmp_path / "other")
+    fresh = REINFORCE("MlpPolicy", Noise(), policy_kwargs={"activation_fn": th.nn.ReLU})
+    fresh.set_parameters(tmp_path / "other")
+    loaded = REINFORCE.load(tmp_path / "other", Noise())
+    for name in ("learning_rate", "n_steps", "normalize_advantage", "max_grad_norm", "gae_lambda", "baseline"):
+        assert getattr(loaded, name) == getattr(fresh, name)
+    for model in (loaded, fresh):
+        assert model.policy.activation_fn is th.nn.ReLU
+        assert_array_equal(weights(model), weights(other))
+        assert 1e-4 < np.abs(weights(model.learn(1)) - weights(other)).max() < 0.1
+
+
+@pytest.mark.parametrize("algorithm", [PPO, A2C])
+def test_weights_go_to_ppo_and_a2c(algorithm, tmp_path):
+    model = trained(baseline="value", n_episodes=2, ent_coef=lambda _: 0.1)
+    model.save(tmp_path / "ours")
+    fresh = algorithm("MlpPolicy", Noise(), n_steps=64, policy_kwargs={"optimizer_class": th.optim.Adam})
+    fresh.set_parameters(tmp_path / "ours.zip")
+    for other in (fresh, algorithm.load(tmp_path / "ours", Noise(), n_steps=64)):
+        assert_array_equal(weights(other), weights(model))
+        assert 1e-4 < np.abs(weights(other.learn(64)) - weights(model)).max() < 0.1
+
+
+def test_an_off_policy_file_is_refused(tmp_path):
+    DQN("MlpPolicy", Noise(), buffer_size=1).save(tmp_path / "dqn")
+    with pytest.raises(ValueError, match="actor-critic"):
+        REINFORCE.load(tmp_path / "dqn")
+
+
+def test_models_in_threads_share_nothing():
+    baseline, policy_kwargs = Median(), {"net_arch": [16]}
+
+    def train(seed):
+        options = {"baseline": baseline} if seed % 2 else {"baseline": "value", "update": "natural"}
+        return weights(
+            REINFORCE("MlpPolicy", Noise(), n_steps=30, policy_kwargs=policy_kwargs, seed=seed, **options).learn(400)
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(train, range(4)))
+    assert_array_equal(together, list(map(train, range(4))))
+    assert baseline.value == 0
