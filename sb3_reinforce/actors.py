@@ -211,7 +211,8 @@ def make_actor(policy: Any) -> Actor:
 def scatter(count: int, ranks: Ranks) -> np.ndarray:
     """Numbers in [0, 1) for picking even subsets: free of any period, and the same however ranks split the items."""
     offset = sum(ranks.gather(count)[: ranks.index])
-    return np.modf(np.arange(offset, offset + count) * GOLDEN_RATIO)[0]
+    multiples = np.arange(offset, offset + count) * GOLDEN_RATIO
+    return multiples - np.floor(multiples)
 
 
 def _input_size(space: spaces.Space) -> int:

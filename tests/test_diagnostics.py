@@ -68,8 +68,8 @@ def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():
     model = tabular_model(MDPS["fork"], gamma=0.8)
     variance, ratio = exact_statistics(MDPS["fork"], "reward_to_go", 0.8)
     samples = [gradient_statistics(model, 80, seed=seed) for seed in range(60)]
-    assert 0.85 <= np.mean([covers(sample.variance, variance) for sample in samples])
-    assert 0.85 <= np.mean([covers(sample.signal_to_noise, ratio) for sample in samples])
+    assert np.mean([covers(sample.variance, variance) for sample in samples]) >= 0.85
+    assert np.mean([covers(sample.signal_to_noise, ratio) for sample in samples]) >= 0.85
     error = np.std([np.log(sample.variance.value) for sample in samples])
     assert np.mean([np.log(sample.variance.high / sample.variance.value) for sample in samples]) == pytest.approx(
         1.96 * error, 0.3

@@ -34,7 +34,7 @@ def saved(env="CartPole-v1", run=1):
 
 
 def test_train_continue_enjoy_record_and_plot(zoo, capsys):
-    train = "train --env Pendulum-v1 -n 3000 --eval-freq 1000 --eval-episodes 1 --seed 0 -params n_envs:2 n_steps:200"
+    train = "train --env Pendulum-v1 -n 3000 --eval-freq 1000 --eval-episodes 2 --seed 0 -params n_envs:2 n_steps:200"
     zoo(f"{train} baseline:value update:gradient learning_rate:lin_1e-3")
     first = saved("Pendulum-v1")
     assert (first.baseline, first.lr_schedule(0.5), first.n_envs) == ("value", 5e-4, 2)

@@ -65,7 +65,8 @@ class LinearBaseline(FittedBaseline):
     def _features(self, inputs: th.Tensor, times: th.Tensor, fitted: dict[str, Any]) -> th.Tensor:
         state = ((inputs - fitted["centre"]) * fitted["gain"]).clamp_(-4, 4)
         clock = time_features(times, fitted["horizon"], fitted["gamma"])
-        waves = th.addmm(self.phases, th.cat([state, clock[:, :1]], dim=1), self.frequencies).cos_()
+        waves = th.addmm(self.phases, th.cat([state, clock[:, :1]], dim=1), self.frequencies)
+        np.cos(waves.numpy(), out=waves.numpy())  # several times faster than torch's
         return th.cat([state, waves, 3 * clock], dim=1)
 
     def predict_model(self, episodes: Episodes) -> np.ndarray:

@@ -1,0 +1,29 @@
+"""An env of any spaces that costs almost nothing, so that a timing shows the algorithm."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+
+
+def box(*shape):
+    return spaces.Box(-1, 1, shape)
+
+
+class Cheap(gym.Env):
+    def __init__(self, observation_space=None, action_space=None, length=50):
+        self.observation_space, self.action_space = observation_space or box(8), action_space or spaces.Discrete(4)
+        self.length = length
+        self.observations = [self.observation_space.sample() for _ in range(17)]
+        self.rewards = np.random.default_rng(0).normal(size=17).tolist()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.shift = 0, int(self.np_random.integers(17))
+        return self.observations[self.shift], {}
+
+    def step(self, action):
+        self.time += 1
+        index = (self.time + self.shift) % 17
+        return self.observations[index], self.rewards[index], self.time == self.length, False, {}

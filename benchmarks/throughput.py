@@ -1,0 +1,135 @@
+"""Steps learned from per second, beside the peers and the env alone."""
+
+from contextlib import nullcontext
+from functools import partial
+from importlib.util import find_spec
+
+import gymnasium as gym
+import numpy as np
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from benchmarks import peers
+from benchmarks.common import preset, publish, run_all
+from benchmarks.envs import ATARI, Cheap
+from benchmarks.timing import learning, rates
+from examples.routing import Tour
+from sb3_reinforce import REINFORCE, GymnasiumVecEnv
+from sb3_reinforce.stepping import lean_steps
+
+# The env, its number of copies, and REINFORCE's n_steps.
+MLP = [
+    ("CartPole-v1", 1, 2048),
+    ("CartPole-v1", 8, 2048),
+    ("Pendulum-v1", 64, 200),
+    ("Hopper-v5", 1, 2048),
+    ("Hopper-v5", 8, 2048),
+]
+
+
+def stepping(env, lean=False):
+    env.reset()
+    actions = [np.array([env.action_space.sample() for _ in range(env.num_envs)]) for _ in range(200)]
+
+    def work():
+        with lean_steps(env, infos_are_kept=False) if lean else nullcontext():
+            for action in actions:
+                env.step(action)
+        return len(actions) * env.num_envs
+
+    return work
+
+
+def a2c(env):
+    """Long rollouts are A2C's fastest setting."""
+    return learning(A2C("MlpPolicy", env, n_steps=max(16, 2048 // env.num_envs), seed=0))
+
+
+def mlp(env_id, n_envs, n_steps):
+    env = partial(make_vec_env, partial(gym.make, env_id), n_envs)
+    tuned = {key: value for key, value in preset("ppo", env_id).items() if key in ("batch_size", "n_epochs")}
+    tuned["n_steps"] = max(16, 1024 // n_envs)
+    contestants = {
+        "REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=n_steps, seed=0)),
+        "A2C": a2c(env()),
+        "PPO": learning(PPO("MlpPolicy", env(), seed=0, **tuned)),
+        "env": stepping(env()),
+        "lean": stepping(env(), lean=True),
+    }
+    if find_spec("tianshou"):
+        contestants["Tianshou"] = peers.tianshou(env_id, n_envs, max(16, 1024 // n_envs))
+    if find_spec("sbx"):
+        contestants["SBX"] = learning(peers.sbx(env(), seed=0, **tuned))
+    return rates(contestants)
+
+
+def native():
+    def env():
+        return GymnasiumVecEnv(gym.make_vec("CartPole-v1", 1024))
+
+    contestants = {f"A2C, {n} envs in a DummyVecEnv": a2c(make_vec_env("CartPole-v1", n)) for n in (64, 256, 1024)}
+    contestants["A2C through our adapter"] = a2c(env())
+    return rates({"REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=1024, seed=0)), **contestants})
+
+
+def masked():
+    env = partial(make_vec_env, Tour, 8)
+    peer = MaskablePPO("MlpPolicy", env(), n_steps=256, batch_size=256, seed=0)
+    return rates({"REINFORCE": learning(REINFORCE("MaskableMlpPolicy", env(), seed=0)), "MaskablePPO": learning(peer)})
+
+
+def recurrent():
+    env, shape = partial(make_vec_env, "CartPole-v1", 8), {"policy_kwargs": {"lstm_hidden_size": 64}, "seed": 0}
+    tuned = {key: preset("ppo_lstm", "CartPoleNoVel-v1")[key] for key in ("n_steps", "batch_size", "n_epochs")}
+    peer = RecurrentPPO("MlpLstmPolicy", env(), **tuned, **shape)
+    return rates({"REINFORCE": learning(REINFORCE("MlpLstmPolicy", env(), **shape)), "RecurrentPPO": learning(peer)})
+
+
+def convolutional():
+    env = partial(make_vec_env, partial(Cheap, ATARI, length=128), 8)
+    contestants = {f"A2C, n_steps={n}": learning(A2C("CnnPolicy", env(), n_steps=n, seed=0), 256) for n in (5, 32)}
+    return rates({"REINFORCE": learning(REINFORCE("CnnPolicy", env(), n_steps=128, seed=0)), **contestants})
+
+
+OTHERS = {
+    "native vector CartPole-v1, 1,024 envs": native,
+    "masked MLP, routing, 8 envs": masked,
+    "LSTM of 64, CartPole-v1, 8 envs": recurrent,
+    "CNN, 4x84x84 images, 8 envs": convolutional,
+}
+
+
+def main():
+    rows, names = [], ["A2C", "PPO", "SBX", "Tianshou"]
+    for (env_id, n_envs, _), found in zip(MLP, run_all(mlp, MLP), strict=True):
+        ours, best = found["REINFORCE"], max(found.get(name, 0) for name in names)
+        peer_rates = [f"{found[name]:,.0f}" if name in found else "" for name in names]
+        rows.append(
+            [
+                f"{env_id}, {n_envs}",
+                f"{ours:,.0f}",
+                *peer_rates,
+                f"{ours / best:.1f}x",
+                *(f"{ours / found[n]:.0%}" for n in ("env", "lean")),
+            ]
+        )
+    header = [
+        "env, copies",
+        "REINFORCE",
+        *names,
+        "times the best peer",
+        "of VecEnv.step alone",
+        "of the lean step alone",
+    ]
+    publish("throughput", header, rows)
+
+    rows = []
+    for setting, measure in OTHERS.items():
+        [found] = run_all(measure, [()])
+        ours = found.pop("REINFORCE")
+        for number, (name, rate) in enumerate(found.items()):
+            rows.append(
+                [*([setting, f"{ours:,.0f}"] if number == 0 else ["", ""]), name, f"{rate:,.0f}", f"{ours / rate:.1f}x"]
+            )
+    publish("throughput-other", ["setting", "REINFORCE", "peer", "its steps a second", "ratio"], rows)

@@ -1,0 +1,139 @@
+"""Every option, space and call, on a small and a large input, against its SB3 counterpart."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import A2C
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+
+from benchmarks.common import ROOT, publish, run_all
+from benchmarks.envs import Cheap, box
+from benchmarks.timing import learning, rates
+from sb3_reinforce import REINFORCE
+from sb3_reinforce.baselines import BASELINES
+
+# The number of envs, the width of observations and actions, and the hidden layers.
+SIZES = {"small": (1, 8, 4, [64, 64]), "large": (16, 256, 32, [256, 256])}
+N_STEPS = {"small": 500, "large": 200}
+
+OPTIONS = {
+    **{f"baseline={name}": {"baseline": name} for name in BASELINES},
+    **{f"estimator={name}": {"estimator": name} for name in ("discounted", "trajectory")},
+    **{f"update={name}": {"update": name} for name in ("natural", "williams")},
+}
+SETUPS = {
+    "Box actions": lambda n, k: {"action_space": box(k)},
+    "Box actions, use_sde": lambda n, k: {"action_space": box(k), "use_sde": True},
+    "MultiDiscrete actions": lambda n, k: {"action_space": spaces.MultiDiscrete([3] * k)},
+    "MultiBinary actions": lambda n, k: {"action_space": spaces.MultiBinary(k)},
+    "Discrete observations": lambda n, k: {"observation_space": spaces.Discrete(n)},
+    "MultiDiscrete observations": lambda n, k: {"observation_space": spaces.MultiDiscrete([4] * (n // 4))},
+    "MultiBinary observations": lambda n, k: {"observation_space": spaces.MultiBinary(n)},
+    "Dict observations": lambda n, k: {
+        "observation_space": spaces.Dict(a=box(n), b=spaces.Discrete(k)),
+        "policy": "MultiInputPolicy",
+    },
+    "one-step episodes": lambda n, k: {"length": 1},
+    "a policy that goes through torch": lambda n, k: {"activation_fn": th.nn.GELU},
+    "VecNormalize": lambda n, k: {"wrap": VecNormalize},
+    "SubprocVecEnv": lambda n, k: {"vec_env_cls": partial(SubprocVecEnv, start_method="fork")},
+    "EvalCallback and a progress bar": lambda n, k: {"callbacks": True},
+    "torch's default threads": lambda n, k: {"threads": os.cpu_count()},
+}
+
+
+def build(
+    algorithm, size, policy="MlpPolicy", wrap=lambda env: env, vec_env_cls=None, activation_fn=th.nn.Tanh, **options
+):
+    n_envs, n, k, net_arch = SIZES[size]
+    env_options = {"observation_space": box(n), "action_space": spaces.Discrete(k), "length": 50}
+    env_options = {name: options.pop(name, default) for name, default in env_options.items()}
+    env = wrap(make_vec_env(partial(Cheap, **env_options), n_envs, vec_env_cls=vec_env_cls))
+    policy_kwargs = {"net_arch": net_arch, "activation_fn": activation_fn}
+    return algorithm(policy, env, n_steps=N_STEPS[size], policy_kwargs=policy_kwargs, seed=0, **options)
+
+
+def training(name, size):
+    setup = SETUPS[name](*SIZES[size][1:3]) if name in SETUPS else {}
+    th.set_num_threads(setup.pop("threads", 1))
+    callbacks, contestants = setup.pop("callbacks", False), {}
+    for algorithm, options in ((REINFORCE, OPTIONS.get(name, {})), (A2C, {})):
+        learn_options = {}
+        if callbacks:
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - for the rest of this process
+            learn_options = {
+                "callback": EvalCallback(build(A2C, size).env, eval_freq=10_000, verbose=0),
+                "progress_bar": True,
+            }
+        contestants[algorithm] = learning(
+            build(algorithm, size, **setup, **options),
+            2000 if size == "small" and algorithm is REINFORCE else 1,
+            **learn_options,
+        )
+    found = rates(contestants, seconds=0.1, turns=2)
+    return found[REINFORCE], found[A2C]
+
+
+def call(name, size):
+    def work(algorithm, folder):
+        model, path = build(algorithm, size).learn(1), f"{folder}/{algorithm.__name__}"
+        observations = model.env.reset()
+        model.save(path)
+        action = {
+            "predict": lambda: model.predict(observations),
+            "evaluate_policy": lambda: evaluate_policy(model, model.env, 4),
+            "save": lambda: model.save(path),
+            "load": lambda: algorithm.load(path),
+            "construct": lambda: build(algorithm, size),
+        }[name]
+        return lambda: (action(), 1)[1]
+
+    with tempfile.TemporaryDirectory() as folder:
+        found = rates({algorithm: work(algorithm, folder) for algorithm in (REINFORCE, A2C)}, seconds=0.1)
+    return found[REINFORCE], found[A2C]
+
+
+STARTS = {
+    "import, against sb3_contrib": (["-c", "import sb3_reinforce"], ["-c", "import sb3_contrib"]),
+    "the command's start, against the Zoo's": (
+        ["-m", "sb3_reinforce.zoo", "train", "--help"],
+        ["-m", "rl_zoo3.train", "--help"],
+    ),
+}
+
+
+def start(name):
+    def work(arguments):
+        return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=ROOT).returncode + 1
+
+    return tuple(
+        rates({side: partial(work, arguments) for side, arguments in enumerate(STARTS[name])}, seconds=0.01).values()
+    )
+
+
+def main():
+    def row(name, results, form):
+        return [name, *(cell for ours, peer in results for cell in (form(ours), f"{ours / peer:.1f}x"))]
+
+    rows = [
+        row(name, run_all(training, [(name, size) for size in SIZES]), "{:,.0f}".format) for name in [*OPTIONS, *SETUPS]
+    ]
+    publish("width", ["setting", "small", "times A2C", "large", "times A2C"], rows)
+
+    def milliseconds(rate):
+        return (
+            f"{1000 / rate:,.4g} ms" if rate < 1 else f"{1000 / rate:.2g} ms" if rate > 100 else f"{1000 / rate:.0f} ms"
+        )
+
+    calls = ("predict", "evaluate_policy", "save", "load", "construct")
+    rows = [row(name, run_all(call, [(name, size) for size in SIZES]), milliseconds) for name in calls]
+    rows += [[*row(name, run_all(start, [(name,)]), milliseconds), "", ""] for name in STARTS]
+    publish("width-calls", ["call", "small", "speed against SB3", "large", "speed against SB3"], rows)

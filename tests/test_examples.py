@@ -1,0 +1,49 @@
+"""Each example at a small size."""
+
+import pytest
+from stable_baselines3 import PPO
+
+from examples import cartpole, linear_gaussian, linear_softmax, maze, memory, ppo_pipeline, routing, short_corridor
+from sb3_reinforce import REINFORCE
+
+
+def test_cartpole(capsys):
+    assert cartpole.main(total_timesteps=15_000) > 150
+    assert "Evaluated return" in capsys.readouterr().out
+
+
+def test_short_corridor(tmp_path):
+    chances = short_corridor.main(tmp_path / "figure.png", n_runs=1, n_episodes=500)
+    assert chances["with baseline, 2^-9 and 2^-6"] == pytest.approx(2 - 2**0.5, abs=0.1)
+    assert 0.05 < chances["step size 2^-14"] < 0.5
+    assert (tmp_path / "figure.png").exists()
+
+
+def test_maze(tmp_path):
+    assert maze.main(tmp_path / "figure.png", 60_000) == 16  # the shortest path
+
+
+def test_linear_softmax():
+    assert linear_softmax.main(20_000) > 300
+
+
+def test_linear_gaussian():
+    assert linear_gaussian.main(20_000) == pytest.approx((-1, -0.5), abs=0.1)
+
+
+def test_memory():
+    scores = memory.main(20_000)
+    assert scores["MlpLstmPolicy"] == 1 and scores["MlpPolicy"] < 0.6
+
+
+@pytest.mark.filterwarnings("ignore:REINFORCE ignores")
+def test_ppo_pipeline():
+    scores = ppo_pipeline.main(8000)
+    assert min(scores[PPO], scores[REINFORCE]) > 50
+
+
+def test_routing(monkeypatch):
+    ticks = iter(range(10**9))
+    monkeypatch.setattr(routing.time, "process_time", lambda: next(ticks))  # a "second" per step, on any machine
+    lengths = routing.main(seconds=500, seeds=[0], n_instances=20)
+    assert max(map(max, lengths.values())) < 4.4  # a random tour averages 5.2
