@@ -7,7 +7,7 @@ ENVS = ["HalfCheetah-v5", "Swimmer-v5"]
 TEXTBOOK = {"policy": "MlpPolicy", "estimator": "discounted", "baseline": None, "n_episodes": 1, "learning_rate": 0.001}
 # Each stage takes these keys from the preset, or drops them if it has none.
 STAGES = {
-    "textbook: γ^t G_t, one episode, no baseline, Adam": [],
+    "textbook: discounted estimator, one episode, no baseline, Adam": [],
     "rewards to go": ["estimator"],
     "value baseline": ["baseline"],
     "the preset's discount": ["gamma"],

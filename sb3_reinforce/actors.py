@@ -60,8 +60,12 @@ class Actor:
         if isinstance(policy.action_dist, StateDependentNoiseDistribution):
             # Otherwise the score ignores how the features move sigma.
             policy.action_dist.learn_features = True
-        owner = next(cls for cls in type(policy).__mro__ if {"forward", "get_distribution"} & set(vars(cls)))
-        self._acts_in_forward = "get_distribution" not in vars(owner)
+        # PPO samples through forward() and scores through evaluate_actions(), so subclasses override just those.
+        methods = {"forward", "evaluate_actions", "get_distribution"}
+        owner = next(cls for cls in type(policy).__mro__ if methods & set(vars(cls)))
+        self.opaque = "get_distribution" not in vars(owner)
+        if self.opaque and (self.recurrent or isinstance(policy.action_dist, StateDependentNoiseDistribution)):
+            raise ValueError(f"With an LSTM or use_sde, {owner.__name__} must override get_distribution() as well.")
 
     def tensors(self, observations: Observations) -> Any:
         return map_arrays(lambda array: th.as_tensor(array, device=self.device), observations)
@@ -69,10 +73,8 @@ class Actor:
     def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
         """The distribution of the next actions, and the memory for the step after (None at first)."""
         extra = {"action_masks": masks} if self.masked else {}
-        if self._acts_in_forward:
-            # A subclass that overrides only forward() means that to be its policy.
-            self.policy(observations, deterministic=True, **extra)
-            return self.policy.action_dist, None
+        if self.opaque:
+            return distributions.Opaque(self.policy, observations, extra), None  # type: ignore[return-value]
         return self.policy.get_distribution(observations, **extra), None
 
     def distribution(self, chunk: Chunk) -> Distribution:
@@ -117,20 +119,29 @@ class Actor:
         """The critic's value of ``final``, the observations that ended the episodes numbered ``which``."""
         return self.predict_values(_unplayed(final, np.ones_like(which)))
 
+    def release_graph(self) -> None:
+        """SB3 keeps its last distribution, and ``deepcopy`` refuses a policy while that holds an autograd graph."""
+        for name in {"distribution", "distributions", "_latent_sde"} & set(vars(self.policy.action_dist)):
+            setattr(self.policy.action_dist, name, None)
+
     @cached_property
     def critic_parameters(self) -> list[th.nn.Parameter]:
         """Those that move the value and not the actions, found by autograd so that custom policies work."""
-        trainable = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         space = self.policy.observation_space
-        blank = map_arrays(lambda part: np.zeros((1, *part.shape), part.dtype), getattr(space, "spaces", space))
-        chunk = next(self.chunks(_unplayed(blank, np.array([1]))))
+        chunk = next(self.chunks(_unplayed(map_arrays(_plainest, getattr(space, "spaces", space)), np.array([1]))))
+        parameters = [parameter for parameter in self.policy.parameters() if parameter.is_floating_point()]
+        frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
         self.policy.set_training_mode(False)
-        with th.enable_grad():
-            distribution = self.distribution(chunk)
-            acting = distribution.mode().sum() + distributions.entropy(distribution).sum()
-            for_actions = _reached(acting, trainable)
-            for_values = _reached(self.values(chunk).sum(), trainable)
-        return [p for p, action, value in zip(trainable, for_actions, for_values, strict=True) if value and not action]
+        try:
+            with th.enable_grad():
+                distribution = self.distribution(chunk)
+                for_actions = _reached(distributions.log_prob(distribution, distribution.mode().detach()), parameters)
+                for_values = _reached(self.values(chunk), parameters)
+        finally:
+            self.release_graph()
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+        return [p for p, action, value in zip(parameters, for_actions, for_values, strict=True) if value and not action]
 
     @property
     def parameters(self) -> list[th.nn.Parameter]:
@@ -219,6 +230,12 @@ def _input_size(space: spaces.Space) -> int:
     return max(1, int(spaces.flatdim(space)))
 
 
+def _plainest(space: Any) -> np.ndarray:
+    """A batch of one valid observation."""
+    zeros = np.zeros((1, *space.shape), space.dtype)
+    return zeros.clip(space.low, space.high) if isinstance(space, spaces.Box) else zeros
+
+
 def _unplayed(observations: Observations, lengths: np.ndarray) -> Episodes:
     """Observations in the form that ``chunks`` takes."""
     nothing = np.zeros(lengths.sum())
@@ -228,4 +245,4 @@ def _unplayed(observations: Observations, lengths: np.ndarray) -> Episodes:
 def _reached(output: th.Tensor, parameters: list[th.nn.Parameter]) -> list[bool]:
     if not output.requires_grad:
         return [False] * len(parameters)
-    return [gradient is not None for gradient in th.autograd.grad(output, parameters, allow_unused=True)]
+    return [gradient is not None for gradient in th.autograd.grad(output.sum(), parameters, allow_unused=True)]

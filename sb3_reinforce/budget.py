@@ -12,6 +12,9 @@ class Round:
 
     seeds: list[int] | None
     groups: dict[int, int]  # the envs that run an episode, and the group that each belongs to
+    # The reset throws away the start that the last autoreset drew. An env that takes turns on each reset (sides,
+    # tasks) could thus skip the same turn every time, so half of the batches, at random, skip one more.
+    spare_reset: bool = False
     shares_starts: bool = False
     greedy: bool = False
     spare_episodes: int = 0  # handed to whichever env is free
@@ -34,6 +37,7 @@ class Budget:
     n_episodes: int | None = None
     group_size: int | None = None  # episodes per start state, if starts are to be shared
     greedy_reference: bool = False  # one deterministic episode more per start state
+    first: bool = False  # of the model's batches
 
     def rounds(self, n_envs: int, rng: np.random.Generator, seeded: bool) -> Iterator[Round]:
         first_seed = int(rng.integers(2**30))
@@ -41,14 +45,15 @@ class Budget:
             yield from self._grouped_rounds(n_envs, first_seed, self.group_size)
             return
         seeds = list(range(first_seed, first_seed + n_envs)) if seeded else None
+        spare_reset = bool(rng.integers(2)) and not self.first
         if self.n_episodes is None:
-            yield Round(seeds, dict.fromkeys(range(n_envs), 0), steps_owed=[self.n_steps] * n_envs)
+            yield Round(seeds, dict.fromkeys(range(n_envs), 0), spare_reset, steps_owed=[self.n_steps] * n_envs)
             return
         # With fewer episodes than envs, every env gets its turns.
         envs = (
             range(n_envs) if self.n_episodes >= n_envs else sorted(rng.permutation(n_envs)[: self.n_episodes].tolist())
         )
-        yield Round(seeds, dict.fromkeys(envs, 0), spare_episodes=self.n_episodes - len(envs))
+        yield Round(seeds, dict.fromkeys(envs, 0), spare_reset, spare_episodes=self.n_episodes - len(envs))
 
     def _grouped_rounds(self, n_envs: int, first_seed: int, group_size: int) -> Iterator[Round]:
         """One episode per env and round. Only a reset can seed an env, and a VecEnv resets all at once."""

@@ -1,37 +1,42 @@
 """What SB3's callbacks expect to find."""
 
+from itertools import count
 from typing import Any
 
+import numpy as np
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
 
-from sb3_reinforce.actors import Actor
+from sb3_reinforce.collection import StepHook
 from sb3_reinforce.distributions import log_prob
 
 
 class StepLocals(dict):
-    """A callback's ``locals``. Under PPO three of them are tensors that few callbacks read; here they cost only those."""
+    """A callback's ``locals``. PPO's three tensors, which few callbacks read, are computed when one does."""
 
-    def __init__(self, actor: Actor, given: dict[str, Any]) -> None:
-        super().__init__(given)
-        self.actor = actor
-        self.lazy = ("obs_tensor",) if actor.recurrent else ("obs_tensor", "values", "log_probs")
+    LAZY = ("obs_tensor", "values", "log_probs")
 
     @th.no_grad()
     def __missing__(self, name: str) -> Any:
         if name not in self:
-            raise KeyError(name)
-        observations = self.actor.tensors(self["obs"])
+            raise KeyError(
+                f"{name} is not available before the first step or for an LSTM" if name in self.LAZY else name
+            )
+        actor = self["self"].actor
+        observations = actor.tensors(self["obs"])
         if name == "obs_tensor":
             return observations
         if name == "values":
-            return self.actor.policy.predict_values(observations)
-        distribution, _ = self.actor.act(observations, self["action_masks"], None)
-        actions = th.as_tensor(self["actions"], dtype=th.float32, device=self.actor.device)
+            return actor.policy.predict_values(observations)
+        distribution, _ = actor.act(observations, self["action_masks"], None)
+        actions = th.as_tensor(self["actions"], dtype=th.float32, device=actor.device)
         return log_prob(distribution, actions.flatten(1) if actions.ndim > 2 else actions)
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or (name in self.lazy and super().__contains__("obs"))
+        if name in self.LAZY and "obs" in self and (name == "obs_tensor" or not self["self"].actor.recurrent):
+            return True
+        return super().__contains__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 - this is get()
@@ -59,3 +64,37 @@ class ProgressBar(ProgressBarCallback):
 def does_nothing(callback: BaseCallback) -> bool:
     """Whether this is SB3's stand-in for ``callback=None``."""
     return type(callback) is ConvertCallback and callback.callback is None
+
+
+def step_hook(model: BaseAlgorithm, callback: BaseCallback) -> StepHook:
+    """What SB3's own loop does after each step: count it, and show it to the callback."""
+    n_envs, steps = model.n_envs, count()
+    model._last_episode_starts = np.ones(n_envs, bool)
+
+    def count_step(*_: Any) -> bool:
+        model.num_timesteps += n_envs
+        return True
+
+    def call_back(
+        obs: Any, masks: Any, actions: Any, clipped: Any, new_obs: Any, rewards: Any, dones: Any, infos: Any
+    ) -> bool:
+        model.num_timesteps += n_envs
+        model._last_obs = obs
+        callback.update_locals(
+            {
+                "obs": obs,
+                "action_masks": masks,
+                "actions": actions.reshape(clipped.shape),
+                "clipped_actions": clipped,
+                "new_obs": new_obs,
+                "rewards": rewards,
+                "dones": dones,
+                "infos": infos,
+                "n_steps": next(steps),
+            }
+        )
+        go_on = callback.on_step()
+        model._last_obs, model._last_episode_starts = new_obs, dones
+        return go_on
+
+    return count_step if does_nothing(callback) else call_back

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class Collector:
                 "A maskable policy needs an env with an action_masks() method. Wrap the env in "
                 "sb3_contrib.common.wrappers.ActionMasker, or call learn(use_masking=False)."
             )
+        self.settings = env, actor, max_episode_steps, use_masks, bootstrap
         self.env = env
         self.actor = actor
         self.max_episode_steps = max_episode_steps
@@ -44,6 +46,9 @@ class Collector:
         self.to_env = action_converter(actor.policy)
         self.has_reset_steps = has_reset_steps(env)
         self.watch = stepping.ResetWatch()
+        self.monitor_files = stepping.MonitorFiles(env)
+        self.normalizer = NormalizerSnapshot(env)
+        self.learns = True  # False if the episodes are only measured
         self.attached = False
         self.unplayed: tuple[list[int] | None, Any] | None = None  # seeds and observations, if all envs are at a start
         stepping.allow_early_resets(env)
@@ -68,7 +73,6 @@ class Collector:
         self.actor.policy.set_training_mode(False)
         sampled, greedy = (Recording(self.env.num_envs, self.env.observation_space) for _ in range(2))
         samplers = {False: self._sampler(rng)}
-        normalizer = NormalizerSnapshot(self.env)
         try:
             for round_ in budget.rounds(self.env.num_envs, rng, seeded):
                 if round_.greedy not in samplers:
@@ -76,8 +80,10 @@ class Collector:
                 if not self._play(round_, samplers[round_.greedy], greedy if round_.greedy else sampled, on_step):
                     return None
         except ValueError:
-            normalizer.restore()
+            self.normalizer.restore()
             raise
+        finally:
+            self.monitor_files.unmute()
         episodes = self._finish(sampled, grouped)
         episodes.references = self._finish(greedy, grouped) if greedy.step else None
         for batch in filter(None, (episodes, episodes.references)):
@@ -91,20 +97,24 @@ class Collector:
             return fast_sampler.FastSampler(self.actor.policy, self.env.num_envs, rng)
         return TorchSampler(self.actor, rng)
 
-    def seed(self, seeds: list[int] | None) -> None:
-        """Give every env its own seed at the next reset."""
-        if seeds is not None:
-            pending = self.env.seed(seeds[0])
+    def prepare_reset(self, round_: Round) -> None:
+        if round_.spare_reset:
+            base = self.env.unwrapped  # below the wrappers, so that their statistics do not notice
+            options = base._options
+            base.reset()
+            base.set_options(options)
+        if round_.seeds is not None:
+            pending = self.env.seed(round_.seeds[0])
             # seed() can only count upwards, but the list that it returns is the one that reset() reads.
             if isinstance(pending, list):
-                pending[:] = seeds
+                pending[:] = round_.seeds
 
-    def _reset(self, seeds: list[int] | None) -> Any:
+    def _reset(self, round_: Round) -> Any:
         unplayed, self.unplayed = self.unplayed, None
-        if unplayed is not None and unplayed[0] == seeds and not self.watch.tripped:
+        if unplayed is not None and unplayed[0] == round_.seeds and not self.watch.tripped:
             observations = unplayed[1]
         else:
-            self.seed(seeds)
+            self.prepare_reset(round_)
             observations = self.env.reset()
         self.check_finite(observations, NO_REWARDS, 0)
         return observations
@@ -118,7 +128,10 @@ class Collector:
             self.watch,
         )
         running = recording.running
-        observations = self._reset(round_.seeds)
+        observations = self._reset(round_)
+        self.monitor_files.unmute()
+        learning = round_.groups if self.learns and not round_.greedy else {}
+        self.monitor_files.mute(self.monitor_files.writing.keys() - learning.keys())
         starting = list(round_.groups)  # envs whose next step is an episode's first
         resetting: list[int] = []  # envs whose next step is only their reset
         masks = None
@@ -151,6 +164,8 @@ class Collector:
                     interruptions = 0
                     if round_.claim_another(env, recording.end(env, infos[env], self.bootstrap)):
                         (resetting if self.has_reset_steps else starting).append(env)
+                    else:
+                        self.monitor_files.mute([env])
 
             if watch.tripped and (running or starting or resetting):
                 interruptions += 1
@@ -158,7 +173,7 @@ class Collector:
                 starting, resetting = [*running, *starting, *resetting], []
                 for env in list(running):
                     recording.drop(env)
-                observations = self._reset(round_.seeds if round_.shares_starts else None)
+                observations = self._reset(round_ if round_.shares_starts else replace(round_, seeds=None))
 
         if dones.all() and round_.seeds is None and not self.has_reset_steps:
             self.unplayed = (None, observations)
@@ -171,8 +186,8 @@ class Collector:
         )
         if recording.step - began_at >= self.max_episode_steps:
             raise ValueError(
-                f"An episode of env {env} has not ended after max_episode_steps={self.max_episode_steps} steps. REINFORCE "
-                "needs whole episodes: wrap the env in gymnasium.wrappers.TimeLimit, or raise max_episode_steps."
+                f"An episode of env {env} has not ended after max_episode_steps={self.max_episode_steps} steps. "
+                "REINFORCE needs whole episodes: wrap the env in gymnasium.wrappers.TimeLimit, or raise the limit."
             )
         return began_at + self.max_episode_steps
 

@@ -18,6 +18,7 @@ from sb3_reinforce import requirements as require
 from sb3_reinforce.actors import Actor
 from sb3_reinforce.baselines import BASELINES, Baseline, ValueBaseline
 from sb3_reinforce.budget import Budget
+from sb3_reinforce.collection import Collector
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.gradients import episode_gradients
@@ -64,9 +65,10 @@ def gradient_statistics(
 
     :param model: The model to measure.
     :param n_episodes: The number of episodes to sample, rounded up to whole groups.
-    :param env: Where to sample. The training env by default, whose ``Monitor`` files then list these episodes too.
+    :param env: Where to sample. The training env by default.
     :param seed: Selects the sample.
     """
+    model._refresh_parts()
     baseline = deepcopy(model.fitted_baseline)
     baseline.actor, baseline.ranks = model.actor, Ranks()
     size = baseline.group_size or 1
@@ -125,6 +127,7 @@ def compare_baselines(
     :param env: Where to sample; the training env by default.
     :param seed: Selects the sample.
     """
+    model._refresh_parts()
     require.count("n_episodes", n_episodes, least=N_FITTING_BATCHES)
     for estimator in estimators:
         require.choice("estimator", estimator, ESTIMATORS)
@@ -192,9 +195,9 @@ def _sample(model: REINFORCE, budget: Budget, env: Any, stream: tuple[int, ...])
         raise ValueError("This model has no env to sample in. Pass env=.")
     env = model._wrap_env(env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
-    rng = model._batch_rng().spawn(1)[0]
-    rng = np.random.default_rng([rng.integers(2**63), *stream])
-    collector = model._make_collector(env)
+    rng = np.random.default_rng([int(model._batch_rng().integers(2**63)), *stream])
+    collector = Collector(*model._collector_settings(env))
+    collector.learns = False
     normalizer = unwrap_vec_normalize(env)
     was_training = normalizer and normalizer.training
     try:

@@ -32,6 +32,10 @@ class Ranks:
         """Rank 0's item."""
         return item
 
+    def claim_device(self, device: th.device) -> th.device:
+        """The device of this kind that this rank is to use."""
+        return device
+
     def total(self, *numbers: float) -> list[float]:
         """Each number, summed over the ranks."""
         return self.sum(th.tensor(numbers, dtype=th.float64)).tolist()
@@ -55,21 +59,31 @@ class Ranks:
 class TorchRanks(Ranks):
     """The processes that ``torchrun`` started, or those of a process group that the user set up."""
 
-    def __init__(self, device: th.device) -> None:
+    def __init__(self) -> None:
         if not dist.is_initialized():
             if "RANK" not in os.environ:
                 raise ValueError("distributed=True needs torchrun: torchrun --nproc-per-node 2 your_script.py")
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         self.index, self.count = dist.get_rank(), dist.get_world_size()
-        self._device = device
+        self._backend = "gloo"
         self._group: Any = None
+
+    def claim_device(self, device: th.device) -> th.device:
+        if device.type != "cuda":
+            return device
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        if index >= th.cuda.device_count():
+            raise ValueError(f'Each rank needs a GPU of its own, and there is no cuda:{index}. Pass device="cpu".')
+        th.cuda.set_device(index)
+        self._backend = "cpu:gloo,cuda:nccl"
+        return th.device("cuda", index)
 
     @property
     def group(self) -> Any:
         """Ours alone, so that closing it leaves the user's groups open. Its small messages go through gloo."""
         if self._group is None:
-            self._group = dist.new_group(backend="cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo")
+            self._group = dist.new_group(backend=self._backend)
         return self._group
 
     def sum(self, tensor: th.Tensor) -> th.Tensor:
@@ -99,11 +113,3 @@ class TorchRanks(Ranks):
             dist.destroy_process_group(group)
             self._group = group = None
             raise
-
-
-def local_device(device: th.device) -> th.device:
-    """Under ``torchrun``, each rank of a machine gets its own GPU."""
-    if device.type == "cuda" and device.index is None:
-        device = th.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        th.cuda.set_device(device)
-    return device

@@ -8,6 +8,29 @@ from stable_baselines3.common.distributions import Distribution, StateDependentN
 Factors = list[th.distributions.Distribution]
 
 
+class Opaque:
+    """Stands for the distribution of a policy that shows it only through ``forward`` and ``evaluate_actions``."""
+
+    def __init__(self, policy: Any, observations: Any, masks: dict[str, Any]) -> None:
+        self.policy, self.observations, self.masks = policy, observations, masks
+
+    def sample(self, deterministic: bool = False) -> th.Tensor:
+        actions = self.policy(self.observations, deterministic=deterministic, **self.masks)[0]
+        return actions.flatten(1) if actions.ndim > 2 else actions
+
+    def mode(self) -> th.Tensor:
+        return self.sample(deterministic=True)
+
+    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        _, log_probs, entropies = self.policy.evaluate_actions(self.observations, actions, **self.masks)
+        self.entropies = -log_probs if entropies is None else entropies
+        return log_probs
+
+    def entropy(self) -> th.Tensor:
+        """Known once ``log_prob`` has been called."""
+        return self.entropies
+
+
 def factors(distribution: Distribution) -> Factors:
     """The independent torch distributions inside. Unlike SB3's wrapper, the next evaluation leaves them alone."""
     inner: Any = getattr(distribution, "distributions", None) or distribution.distribution

@@ -18,7 +18,7 @@ def finite_check(env: VecEnv) -> Callable[[Any, np.ndarray, int], None]:
 
     def search(observations: Any, rewards: np.ndarray, step: int) -> None:
         for key, array in (("reward", rewards), *by_key(observations).items()):
-            finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+            finite = np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
             if not finite.all():
                 name = "reward" if array is rewards else "observation" + ("" if key is None else f"[{key!r}]")
                 index = finite.argmin()

@@ -45,7 +45,7 @@ def supports(policy: Any) -> bool:
     if type(policy.mlp_extractor) is not MlpExtractor or type(policy.mlp_extractor.policy_net) is not nn.Sequential:
         return False
     hidden = list(policy.mlp_extractor.policy_net)
-    linears = [*hidden[::2], policy.action_net]
+    linears: list[Any] = [*hidden[::2], policy.action_net]
     return (
         len(hidden) % 2 == 0
         and all(type(module) in FLATTENERS for module in policy.pi_features_extractor.modules())

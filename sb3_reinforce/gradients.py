@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -21,7 +22,9 @@ class Objective:
     entropy_weights: np.ndarray | None = None
 
 
-def flat_gradient(output: th.Tensor, parameters: list[th.nn.Parameter], **options: bool) -> th.Tensor:
+def flat_gradient(output: th.Tensor, parameters: list[th.nn.Parameter], **options: Any) -> th.Tensor:
+    if not parameters:  # all are frozen
+        return th.zeros(0)
     gradients = th.autograd.grad(output, parameters, materialize_grads=True, **options)
     return th.cat([gradient.reshape(-1) for gradient in gradients])
 
@@ -32,7 +35,17 @@ def unflatten(vector: th.Tensor, parameters: list[th.nn.Parameter]) -> list[th.T
 
 
 def zeros_like(parameters: list[th.nn.Parameter]) -> th.Tensor:
-    return parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+    return parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters)) if parameters else th.zeros(0)
+
+
+def descend(optimizer: th.optim.Optimizer, parameters: list[th.nn.Parameter], gradient: th.Tensor) -> None:
+    """One step of the optimizer for these parameters, and none for any others that it holds."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+    for parameter, part in zip(parameters, unflatten(gradient, parameters), strict=True):
+        parameter.grad = part
+    optimizer.step()
 
 
 @th.enable_grad()
@@ -53,6 +66,7 @@ def policy_gradient(
         gradient += flat_gradient(value, parameters)
         score_sum += score.item()
         entropy_sum += entropies.sum().item()
+    actor.release_graph()
     return gradient, score_sum, entropy_sum
 
 

@@ -30,7 +30,7 @@ def adopt(settings: dict[str, Any], keywords: dict[str, Any]) -> None:
     keywords = dict(keywords)
     update = settings["update"]
     if update == "natural" and keywords.get("target_kl") is not None:
-        settings["update_kwargs"] = {"target_kl": keywords.pop("target_kl"), **(settings["update_kwargs"] or {})}
+        settings["update_kwargs"] = {**(settings["update_kwargs"] or {}), "target_kl": keywords.pop("target_kl")}
     require.flag("use_rms_prop", keywords.get("use_rms_prop", False))
     if update == "gradient":
         use_rms_prop = keywords.pop("use_rms_prop", None)

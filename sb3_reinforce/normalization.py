@@ -9,14 +9,17 @@ from sb3_reinforce.observations import by_key
 
 
 class NormalizerSnapshot:
-    """The statistics as they stand now, if the env has any."""
+    """The statistics as they stood after the last good batch, if the env has any."""
 
     def __init__(self, env: VecEnv) -> None:
-        normalizer = unwrap_vec_normalize(env)
-        self.live: list[RunningMeanStd] = []
-        if normalizer is not None:
-            self.live = [normalizer.ret_rms, *by_key(vars(normalizer).get("obs_rms", {})).values()]
+        self.normalizer = unwrap_vec_normalize(env)
         self.before = [statistics.copy() for statistics in self.live]
+
+    @property
+    def live(self) -> list[RunningMeanStd]:
+        if self.normalizer is None:
+            return []
+        return [self.normalizer.ret_rms, *by_key(vars(self.normalizer).get("obs_rms", {})).values()]
 
     def restore(self) -> None:
         for live, before in zip(self.live, self.before, strict=True):
@@ -24,8 +27,11 @@ class NormalizerSnapshot:
 
     def pool(self, ranks: Ranks) -> None:
         """Give every rank the snapshot plus what all ranks have seen since, which is the next snapshot."""
-        if ranks.count == 1 or not self.live:
-            return
+        if ranks.count > 1 and self.live:
+            self._combine(ranks)
+        self.before = [statistics.copy() for statistics in self.live]
+
+    def _combine(self, ranks: Ranks) -> None:
         for live, before, *per_rank in zip(self.live, self.before, *ranks.gather(self.live), strict=True):
             # Each rank's statistics include the snapshot, which must count once.
             parts = [(part, part.count) for part in per_rank] + [(before, (1 - ranks.count) * before.count)]
@@ -33,4 +39,3 @@ class NormalizerSnapshot:
             mean = sum(weight * part.mean for part, weight in parts) / count
             variance = sum(weight * (part.var + (part.mean - mean) ** 2) for part, weight in parts) / count
             live.mean, live.var, live.count = np.asarray(mean), np.maximum(variance, 0), count
-        self.before = [statistics.copy() for statistics in self.live]

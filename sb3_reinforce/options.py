@@ -11,6 +11,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.vec_env import VecFrameStack, is_vecenv_wrapped
 
 from sb3_reinforce import requirements as require
+from sb3_reinforce.actors import Actor
 from sb3_reinforce.baselines import BASELINES, Baseline
 from sb3_reinforce.observations import by_key
 from sb3_reinforce.policies import POLICY_ALIASES
@@ -140,7 +141,12 @@ def make_baseline(baseline: Any, kwargs: Mapping[str, Any] | None) -> Baseline:
     return _build(baseline if is_custom(baseline) else BASELINES[baseline], kwargs, f"baseline_kwargs for {baseline!r}")
 
 
-def make_update(update: str, kwargs: Mapping[str, Any] | None) -> Update:
+def make_update(update: str, kwargs: Mapping[str, Any] | None, actor: Actor) -> Update:
+    if update == "natural" and actor.opaque:
+        raise ValueError(
+            f'update="natural" needs the action distribution, so {type(actor.policy).__name__}, which overrides '
+            "forward() or evaluate_actions(), must override get_distribution() as well."
+        )
     return _build(UPDATES[update], kwargs, f"update_kwargs for {update!r}")
 
 

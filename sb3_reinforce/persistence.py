@@ -7,49 +7,32 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info, set_random_seed
 
 from sb3_reinforce import checkpoint, keywords
 from sb3_reinforce import requirements as require
-from sb3_reinforce.baselines import Baseline
+from sb3_reinforce.assembly import AssembledAlgorithm
 from sb3_reinforce.checkpoint import Checkpoint, Location
-from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.options import OPTIONS
 
 Self = TypeVar("Self", bound="SavableAlgorithm")
 
 # Plain numbers that, with the optimizer and the baseline, let a run go on exactly where it was.
-RUN_STATE = ("n_batches", "typical_count", "typical_length")
-# Rebuilt on loading, or settings of SB3's base class that PPO should not take from our file.
-NOT_SAVED = (
-    *("actor", "fitted_baseline", "_critic", "_update_rule", "_collector", "_ranks", "_entropy", "_auto_device"),
-    *(
-        "_new_optimizer",
-        "_normalizer",
-        "_use_masking",
-        "distributed",
-        "lr_schedule",
-        "gae_lambda",
-        "vf_coef",
-        "sde_sample_freq",
-    ),
-    *("rollout_buffer_class", "rollout_buffer_kwargs", "_last_obs", "_last_original_obs", "_last_episode_starts"),
-)
+RUN_STATE = ("n_batches", "typical_length")
+PARTS = ("actor", "fitted_baseline", "_critic", "_update_rule", "_collector", "_ranks", "_sources", "_new_optimizer")
+OF_THIS_PROCESS = ("distributed", "_auto_device", "_use_masking", "_entropy", "lr_schedule")
+OF_THE_LAST_STEP = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+# Unused here, and PPO should keep its own.
+UNUSED = ("gae_lambda", "vf_coef", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs")
 
 
-class SavableAlgorithm(OnPolicyAlgorithm):
+class SavableAlgorithm(AssembledAlgorithm):
     """The part of ``REINFORCE`` that reads and writes files."""
 
-    fitted_baseline: Baseline
-    _critic: Baseline | None
-    _ranks: Ranks
-    _new_optimizer: dict[str, Any]
-
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *NOT_SAVED]
+        return [*super()._excluded_save_params(), *PARTS, *OF_THIS_PROCESS, *OF_THE_LAST_STEP, *UNUSED]
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model as an SB3 zip. If anything fails, a file that was at the path is left as it was.
@@ -60,8 +43,9 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         :param exclude: Attributes to leave out.
         :param include: Attributes to save that are left out by default.
         """
-        if self._ranks.index > 0:
+        if self.rank > 0:
             return
+        self._refresh_parts()
         modules, variables = self._get_torch_save_params()
         left_out = {*self._excluded_save_params(), *(exclude or ())} - set(include or ())
         left_out |= {name.split(".")[0] for name in modules + variables}
@@ -80,7 +64,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         checkpoint.write(path, Checkpoint(data, parameters, values, options, state))
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls: type[Self],
         path: Location,
         env: GymEnv | None = None,
@@ -108,13 +92,14 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         saved = checkpoint.read(path, custom_objects, print_system_info)
         if saved.options is None and not any(name.startswith("value_net.") for name in saved.parameters["policy"]):
             raise ValueError(f"{path} holds no actor-critic policy. REINFORCE loads its own files, PPO's and A2C's.")
-        settings = {**saved.data, **(saved.options or {})}
+        replaced = {name: value for name, value in (custom_objects or {}).items() if name in OPTIONS}
+        settings = {**saved.data, **(saved.options or replaced)}
         if env is not None:
             env = cls._wrap_env(env, settings.get("verbose", 0))
             check_for_correct_spaces(env, settings["observation_space"], settings["action_space"])
             settings["n_envs"] = env.num_envs
 
-        model = cls(policy=settings["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
+        model = cls(policy=settings["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg, arg-type]
         vars(model).update(settings)
         model._override(kwargs)
         model._setup_model()
@@ -124,7 +109,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         )
         if model.seed is not None:
             # Envs that draw from the global generators must not replay the first run either.
-            set_random_seed((model.seed + model._ranks.index + model.num_timesteps) % 2**32)
+            set_random_seed((model.seed + model.rank + model.num_timesteps) % 2**32)
         return model
 
     def _override(self, changes: dict[str, Any]) -> None:
@@ -138,6 +123,10 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         for name in ("baseline", "update"):
             if changes.get(name, vars(self)[name]) != vars(self)[name]:
                 vars(self)[f"{name}_kwargs"] = None
+        if "n_steps" in changes:
+            vars(self)["n_episodes"] = None
+        if changes.get("update", "gradient") != "gradient":
+            self.policy_kwargs = {key: value for key, value in self.policy_kwargs.items() if "optimizer" not in key}
         borrowed = {name: changes.pop(name) for name in keywords.BORROWED if name in changes}
         changes.pop("policy_kwargs", None)
         if "stats_window_size" in changes:
@@ -163,10 +152,15 @@ class SavableAlgorithm(OnPolicyAlgorithm):
     ) -> None:
         """Take the weights from a file, or from the result of ``get_parameters``.
 
-        The optimizer's state comes along unless it belongs to another algorithm's file or another optimizer.
+        The optimizer's state comes along unless it belongs to another algorithm or another kind of optimizer.
         """
         if isinstance(load_path_or_dict, dict):
-            saved = Checkpoint({}, load_path_or_dict, {}, {}, {"optimizer": load_path_or_dict.get("policy.optimizer")})
+            optimizer = load_path_or_dict.get("policy.optimizer")
+            # Only their epsilon tells PPO's Adam from ours.
+            ours = optimizer and optimizer["param_groups"][0].get("eps") == self.policy.optimizer.param_groups[0].get(
+                "eps"
+            )
+            saved = Checkpoint({}, load_path_or_dict, {}, {}, {"optimizer": optimizer} if ours else None)
         else:
             saved = checkpoint.read(load_path_or_dict, None, False, weights_only=True)
         self._load_weights(saved, exact_match)

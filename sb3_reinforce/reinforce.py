@@ -1,48 +1,33 @@
 """The algorithm: collect whole episodes, weigh each step's score, update."""
 
-import threading
 from inspect import signature
-from itertools import count, zip_longest
 from math import ceil
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.base_class import maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.logger import Logger
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_reinforce import fast_sampler, keywords, options
+from sb3_reinforce import keywords, options, reporting
 from sb3_reinforce import requirements as require
-from sb3_reinforce.actors import make_actor
-from sb3_reinforce.baselines import Baseline, ValueBaseline
+from sb3_reinforce.baselines import Baseline
 from sb3_reinforce.budget import Budget
-from sb3_reinforce.buffer import DictEpisodeBuffer, EpisodeBuffer
-from sb3_reinforce.callback_support import ProgressBar, StepLocals, does_nothing
-from sb3_reinforce.collection import Collector, StepHook
-from sb3_reinforce.distributed import Ranks, TorchRanks, local_device
-from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.callback_support import StepLocals, does_nothing, step_hook
 from sb3_reinforce.gradients import Objective, policy_gradient
-from sb3_reinforce.normalization import NormalizerSnapshot
 from sb3_reinforce.observations import by_key
 from sb3_reinforce.persistence import SavableAlgorithm
 from sb3_reinforce.policies import POLICY_ALIASES
-from sb3_reinforce.spaces import check_spaces
-from sb3_reinforce.updates import Step, tune_adam
-from sb3_reinforce.vec_env import GymnasiumVecEnv
+from sb3_reinforce.updates import Step
 
 Self = TypeVar("Self", bound="REINFORCE")
 
 DEFAULT_TIMESTEPS = 300_000
-
-# torch initialises weights from its global generator, so threads must seed and build in turn.
-_BUILDING = threading.Lock()
 
 
 class REINFORCE(SavableAlgorithm):
@@ -81,7 +66,6 @@ class REINFORCE(SavableAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
-    rollout_buffer: EpisodeBuffer
 
     def __init__(
         self,
@@ -147,63 +131,13 @@ class REINFORCE(SavableAlgorithm):
         self.bootstrap_truncated = bootstrap_truncated
         self.max_episode_steps = max_episode_steps
         self.distributed = distributed
-        self.typical_count = self.typical_length = 0.0  # of the episodes of earlier batches
+        self.typical_length = 0.0  # of the episodes of earlier batches
         self._auto_device = device == "auto"
         self._use_masking = True
         options.check_values(vars(self))
         keywords.adopt(vars(self), kwargs)
         if _init_setup_model:
             self._setup_model()
-
-    @staticmethod
-    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        env = GymnasiumVecEnv(env) if isinstance(env, VectorEnv) else maybe_make_env(env, verbose)
-        check_spaces(env.observation_space, env.action_space)
-        return SavableAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-
-    def _setup_model(self) -> None:
-        options.check_values(vars(self))
-        if self.distributed:
-            self.device = local_device(self.device)
-        self._ranks = TorchRanks(self.device) if self.distributed else Ranks()
-        self._update_rule = options.make_update(self.update, self.update_kwargs)
-        self.fitted_baseline = options.make_baseline(self.baseline, self.baseline_kwargs)
-        options.check_combinations(vars(self), self.fitted_baseline, self._ranks.count)
-        if options.is_custom(self.baseline):
-            self.baseline, self.baseline_kwargs = self.fitted_baseline, None  # so that it is saved as it stands
-
-        self._setup_lr_schedule()
-        sde: Any = {"use_sde": True} if self.use_sde else {}  # maskable policies have no such argument
-        with _BUILDING:
-            self.set_random_seed(self.seed)
-            policy = self.policy_class(
-                self.observation_space, self.action_space, self.lr_schedule, **sde, **self.policy_kwargs
-            )
-        if self._auto_device and fast_sampler.supports(policy):
-            self.device = th.device("cpu")
-        self.policy = policy.to(self.device)  # type: ignore[assignment]
-        self._new_optimizer = self.policy.optimizer.state_dict()
-        tune_adam(self.policy.optimizer, self.policy_kwargs.get("optimizer_kwargs") or {})
-        self.actor = make_actor(self.policy)
-
-        needs_critic = self.bootstrap_truncated and not isinstance(self.fitted_baseline, ValueBaseline)
-        self._critic = ValueBaseline() if needs_critic else None
-        for learner in filter(None, (self.fitted_baseline, self._critic)):
-            learner.bind(self.actor, self._ranks)
-        buffer_class = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
-        self.rollout_buffer = buffer_class(0, self.observation_space, self.action_space, self.device, gamma=self.gamma)
-
-    @property
-    def rank(self) -> int:
-        """This process's number in distributed training; otherwise 0."""
-        return self._ranks.index
-
-    def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed SB3's generators, and start this model's own random streams from the beginning."""
-        super().set_random_seed(None if seed is None else int(seed) + self.rank)
-        self.seed = seed
-        self._entropy = int(np.random.randint(2**31)) if seed is None else int(seed)
-        self.n_batches = 0
 
     def learn(
         self: Self,
@@ -235,8 +169,8 @@ class REINFORCE(SavableAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             iteration = 0
-            with self._collector.attach(callbacks=not does_nothing(callback)):
-                callback.on_training_start(StepLocals(self.actor, locals()), globals())
+            with self._collector_for(self.env).attach(callbacks=not does_nothing(callback)):
+                callback.on_training_start(StepLocals(locals()), globals())
                 while self.num_timesteps < total_timesteps:
                     # Schedules are read where the batch starts. Its end can lie beyond the total.
                     self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
@@ -250,137 +184,37 @@ class REINFORCE(SavableAlgorithm):
             callback.on_training_end()
         return self
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        assert self.env is not None
-        options.check_values(vars(self))
-        options.check_combinations(vars(self), self.fitted_baseline, self._ranks.count)
-        if self.distributed:
-            self.policy.load_state_dict(
-                self._ranks.broadcast({name: x.cpu() for name, x in self.policy.state_dict().items()})
-            )
-        if self.rank > 0:
-            self.set_logger(Logger(folder=None, output_formats=[]))
-        self._collector = self._make_collector(self.env)
-        # SB3's reset doubles as the first batch's, so a run resets its envs alike however it is cut into pieces.
-        self._last_obs = None
-        seeds = next(self._budget(self.n_steps).rounds(self.env.num_envs, self._batch_rng(), self._seeded)).seeds
-        self._collector.seed(seeds)
-        self._normalizer = NormalizerSnapshot(self.env)
-        total_timesteps, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
-        self._collector.unplayed = (seeds, self._last_obs)
-        if progress_bar and self.rank == 0:
-            bar = ProgressBar()
-            bar.init_callback(self)
-            callback = CallbackList([callback, bar])
-            callback.model = self
-        return total_timesteps, callback
-
-    def _make_collector(self, env: VecEnv) -> Collector:
-        use_masks = self.actor.masked and self._use_masking
-        return Collector(env, self.actor, self.max_episode_steps, use_masks, self.bootstrap_truncated)
-
-    @property
-    def _seeded(self) -> bool:
-        return self.seed is not None or self._ranks.count > 1
-
-    def _batch_rng(self) -> np.random.Generator:
-        """Each batch has its own stream, so a saved model needs only their count to go on exactly."""
-        return np.random.default_rng([self._entropy, self.rank, self.n_batches])
-
-    def _budget(self, n_steps: int) -> Budget:
-        """This rank's share of the next batch."""
-        baseline, ranks, n_episodes = self.fitted_baseline, self._ranks, self.n_episodes
-        size = baseline.group_size or 1
-        if n_episodes is None and (baseline.compares_episodes or baseline.group_size):
-            # A count that followed the episodes' lengths would bias such a baseline, so earlier batches set it.
-            per_env = ceil(n_steps / self.typical_length / size) if self.typical_length else 1
-            n_episodes = max(2, per_env * size * self.n_envs * ranks.count)
-        return Budget(
-            n_steps,
-            n_episodes and ranks.share(n_episodes // size) * size,
-            baseline.group_size,
-            baseline.greedy_reference,
-        )
-
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer with whole episodes, their returns and their advantages. False if a callback stopped that."""
-        with self._collector.attach(callbacks=not does_nothing(callback)):
+        self._refresh_parts()
+        collector = self._collector_for(env)
+        with collector.attach(callbacks=not does_nothing(callback)):
             rollout_buffer.reset()
             callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
             callback.on_rollout_start()
-            budget, rng = self._budget(n_rollout_steps), self._batch_rng()
+            budget, rng, start = self._budget(n_rollout_steps), self._batch_rng(), self.num_timesteps
             self.n_batches += 1
-            start = self.num_timesteps
-            episodes = self._collector.collect(
-                budget, rng, self._seeded, self._step_hook(callback), self.gamma, self.estimator
-            )
+            on_step = step_hook(self, callback)
+            episodes = collector.collect(budget, rng, self._seeded, on_step, self.gamma, self.estimator)
 
             n_stopped, n_stepped = self._ranks.total(episodes is None, self.num_timesteps - start)
             self.num_timesteps = start + int(n_stepped)
-            self._normalizer.pool(self._ranks)
+            collector.normalizer.pool(self._ranks)
             if episodes is None or n_stopped:
                 return False
-            self._report(episodes, n_stepped, rng)
+            reporting.record_rollout(self.logger, episodes, n_stepped, self._ranks)
+            self._update_info_buffer(
+                *reporting.summaries(episodes, self._stats_window_size, self.n_envs, rng, self._ranks)
+            )
             rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction(episodes), self.actor.log_probs)
             callback.on_rollout_end()
         return True
-
-    def _step_hook(self, callback: BaseCallback) -> StepHook:
-        n_envs, steps = self.n_envs, count()
-        self._last_episode_starts = np.ones(n_envs, bool)
-
-        def count_steps(*_: Any) -> bool:
-            self.num_timesteps += n_envs
-            return True
-
-        def call_back(
-            obs: Any, masks: Any, actions: Any, clipped: Any, new_obs: Any, rewards: Any, dones: Any, infos: Any
-        ) -> bool:
-            self.num_timesteps += n_envs
-            self._last_obs = obs
-            step = {
-                "obs": obs,
-                "action_masks": masks,
-                "actions": actions.reshape(clipped.shape),
-                "clipped_actions": clipped,
-                "n_steps": next(steps),
-            }
-            step.update(new_obs=new_obs, rewards=rewards, dones=dones, infos=infos)
-            callback.update_locals(step)
-            go_on = callback.on_step()
-            self._last_obs, self._last_episode_starts = new_obs, dones
-            return go_on
-
-        return count_steps if does_nothing(callback) else call_back
-
-    def _report(self, episodes: Episodes, n_stepped: float, rng: np.random.Generator) -> None:
-        """Training statistics cover the episodes that are learned from, and no others."""
-        assert self.ep_info_buffer is not None and self.ep_success_buffer is not None
-        window, statistics = ceil(self._stats_window_size / self._ranks.count), episodes.statistics
-        if self.n_envs > 1:
-            # The last episodes to start or to end are the longer ones, so the window gets a random choice.
-            statistics = [statistics[index] for index in rng.permutation(len(statistics))[:window]]
-        n_used = episodes.n_steps + (episodes.references.n_steps if episodes.references else 0)
-        shares = self._ranks.gather((statistics[-window:], episodes.n_episodes, n_used))
-        for row in zip_longest(*(share[0] for share in shares)):
-            for summary, success in filter(None, row):
-                self.ep_info_buffer.extend([] if summary is None else [summary])
-                self.ep_success_buffer.extend([] if success is None else [success])
-        self.logger.record("rollout/episodes_per_update", sum(share[1] for share in shares))
-        self.logger.record("rollout/discarded_fraction", 1 - sum(share[2] for share in shares) / n_stepped)
 
     def train(self) -> None:
         """Make one update from what the buffer holds."""
         buffer, ranks, progress = self.rollout_buffer, self._ranks, self._current_progress_remaining
         episodes = buffer.episodes
-        returns, advantages = (np.asarray(array, np.float64).ravel() for array in (buffer.returns, buffer.advantages))
+        episodes.returns, advantages = (np.asarray(x, np.float64).ravel() for x in (buffer.returns, buffer.advantages))
         n_episodes, n_steps = ranks.total(episodes.n_episodes, episodes.n_steps)
         if self.normalize_advantage and n_steps > 1:
             mean, spread = ranks.moments(advantages)
@@ -392,9 +226,9 @@ class REINFORCE(SavableAlgorithm):
         self.policy.set_training_mode(False)  # the mode in which the actions were sampled
         gradient, score, entropy = policy_gradient(self.actor, objective)
         gradient = ranks.sum(gradient)
-        score, entropy, returns_sum = ranks.total(score, entropy, returns.sum())
+        score, entropy, total_return = ranks.total(score, entropy, episodes.returns.sum())
         norm = gradient.norm().item()
-        if not np.isfinite(norm + returns_sum):
+        if not np.isfinite(norm + total_return):
             raise ValueError(
                 "The gradient is not finite, so no update was made. Look for enormous rewards or observations, or "
                 "for a NaN from the policy, the baseline or a callback."
@@ -402,39 +236,40 @@ class REINFORCE(SavableAlgorithm):
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
             gradient *= self.max_grad_norm / norm
 
+        # Before the step, since a baseline may need the policy that sampled these episodes.
+        for learner in filter(None, (self.fitted_baseline, self._critic)):
+            learner.fit(episodes)
         if self._n_updates == 1 and self.fitted_baseline.learns:
             # The first gradient had no fitted baseline. Its size would haunt Adam's moments for hundreds of updates.
             self.policy.optimizer.state.clear()
-        # Before the step, since a baseline may need the policy that sampled these episodes.
-        episodes.returns = returns
-        for learner in filter(None, (self.fitted_baseline, self._critic)):
-            learner.fit(episodes)
-        logged = self._update_rule.apply(
-            Step(self.actor, objective, gradient, self.lr_schedule(progress), progress, ranks)
-        )
-        self.typical_count += 0.2 * (n_episodes - self.typical_count) if self.typical_count else n_episodes
-        self.typical_length = n_steps / n_episodes
+        step = Step(self.actor, objective, gradient, self.lr_schedule(progress), progress, ranks)
+        figures = self._update_rule.apply(step)
+
         self._n_updates += 1
-        self._log_update(returns, policy_loss=-score, entropy=entropy / n_steps, grad_norm=norm, **logged)
+        self.typical_length = (n_steps / n_episodes + (self.typical_length or n_steps / n_episodes)) / 2
+        figures.update(policy_loss=-score, entropy=entropy / n_steps, grad_norm=norm)
+        reporting.record_update(self.logger, figures, step, buffer.values.ravel(), self._n_updates)
+
+    # Under n_steps, long episodes make their own count small. To divide by that count, or to compare each episode
+    # with the others, would be biased. Both use the count that earlier batches predict.
+
+    def _budget(self, n_steps: int) -> Budget:
+        """This rank's share of the next batch."""
+        baseline, n_episodes = self.fitted_baseline, self.n_episodes
+        size = baseline.group_size or 1
+        if n_episodes is None and (baseline.compares_episodes or baseline.group_size):
+            n_episodes = max(2, size * self._predicted_count(n_steps / size))
+        own = n_episodes and size * self._ranks.share(n_episodes // size)
+        return Budget(n_steps, own, baseline.group_size, baseline.greedy_reference, first=self.n_batches == 0)
 
     def _divisor(self, n_episodes: float, n_steps: float) -> float:
         if self.average_over == "steps":
             return n_steps
-        # Under n_steps, long episodes make the count small. Dividing by it would favour them.
-        count_was_fixed = self._budget(self.n_steps).n_episodes is not None
-        return n_episodes if count_was_fixed else self.typical_count or n_episodes
+        counted_on_the_way = self._budget(self.n_steps).n_episodes is None
+        return self._predicted_count(self.n_steps) if counted_on_the_way and self.typical_length else n_episodes
 
-    def _log_update(self, returns: np.ndarray, **figures: float) -> None:
-        bias, error = self._ranks.moments(returns - self.rollout_buffer.values.ravel())
-        _, spread = self._ranks.moments(returns)
-        figures["value_loss"] = bias**2 + error**2
-        figures["explained_variance"] = 1 - (error / spread) ** 2 if spread else np.nan
-        figures["entropy_loss"] = -figures["entropy"]
-        if hasattr(self.policy, "log_std"):
-            figures["std"] = self.policy.log_std.exp().mean().item()
-        for name, value in figures.items():
-            self.logger.record(f"train/{name}", value)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+    def _predicted_count(self, n_steps: float) -> int:
+        return ceil(n_steps / (self.typical_length or n_steps)) * self.n_envs * self._ranks.count
 
     def predict(
         self,
@@ -452,10 +287,10 @@ class REINFORCE(SavableAlgorithm):
         :param deterministic: Take the likeliest action.
         :param action_masks: The allowed actions, for a maskable policy.
         """
-        if self.actor.masked:
+        if isinstance(self.policy, MaskableActorCriticPolicy):
             if action_masks is None and hasattr(observation, "action_masks"):
                 action_masks = observation.action_masks()  # from the Zoo, which never passes masks
-            return self.policy.predict(observation, state, episode_start, deterministic, action_masks)  # type: ignore[call-arg]
+            return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
         require.that(action_masks is None, "action_masks", "None unless the policy is maskable", action_masks)
         if self.use_sde and not deterministic:
             first = next(iter(by_key(self.policy.obs_to_tensor(observation)[0]).values()))

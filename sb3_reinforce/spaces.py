@@ -30,7 +30,7 @@ def _counts_from_zero(space: Any) -> bool:
 
 def _wanted_instead(space: spaces.Space) -> str | None:
     if isinstance(space, spaces.Box):
-        if space.dtype.kind != "f":  # type: ignore[union-attr]
+        if space.dtype.kind != "f":
             return "a MultiDiscrete space, or a Box of floats"
         return None if space.is_bounded() else "a Box with finite bounds"
     if isinstance(space, spaces.MultiBinary):

@@ -1,12 +1,13 @@
-"""Changes to an env that last while a model learns: a cheaper step, and notice of resets by others."""
+"""Changes to an env that last while a model learns: a cheaper step, notice of resets, and true Monitor files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
@@ -85,3 +86,23 @@ def allow_early_resets(env: VecEnv) -> None:
     if isinstance(env.unwrapped, DummyVecEnv) or hasattr(env.unwrapped, "remotes"):
         monitored = np.flatnonzero(env.env_is_wrapped(Monitor)).tolist()
         env.env_method("set_wrapper_attr", "allow_early_resets", True, indices=monitored)
+
+
+class MonitorFiles:
+    """Keeps episodes that are not learned from out of in-process ``Monitor`` files; they are mostly short ones."""
+
+    def __init__(self, env: VecEnv) -> None:
+        envs = env.unwrapped.envs if isinstance(env.unwrapped, DummyVecEnv) else []
+        monitors: Any = enumerate(unwrap_wrapper(inner, Monitor) for inner in envs)
+        self.writing = {index: monitor for index, monitor in monitors if monitor and monitor.results_writer}
+        self.muted: dict[int, Any] = {}
+
+    def mute(self, envs: Iterable[int]) -> None:
+        for index in envs:
+            if index in self.writing and index not in self.muted:
+                self.muted[index], self.writing[index].results_writer = self.writing[index].results_writer, None
+
+    def unmute(self) -> None:
+        while self.muted:
+            index, writer = self.muted.popitem()
+            self.writing[index].results_writer = writer

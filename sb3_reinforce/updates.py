@@ -12,7 +12,7 @@ from sb3_reinforce import requirements as require
 from sb3_reinforce.actors import Actor
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.distributions import factors, kl_divergence
-from sb3_reinforce.gradients import Objective, conjugate_gradient, fisher_product, unflatten
+from sb3_reinforce.gradients import Objective, conjugate_gradient, descend, fisher_product, unflatten
 
 # Adam ignores the scale of the reward as long as its epsilon is far below every real gradient.
 ADAM_EPSILON = 1e-16
@@ -41,13 +41,9 @@ class GradientUpdate(Update):
     """One step of the policy's torch optimizer."""
 
     def apply(self, step: Step) -> dict[str, float]:
-        optimizer, parameters = step.actor.policy.optimizer, step.actor.parameters
-        for parameter in step.actor.critic_parameters:
-            parameter.grad = None
-        for parameter, gradient in zip(parameters, unflatten(-step.gradient, parameters), strict=True):
-            parameter.grad = gradient
+        optimizer = step.actor.policy.optimizer
         update_learning_rate(optimizer, step.learning_rate)
-        optimizer.step()
+        descend(optimizer, step.actor.parameters, -step.gradient)
         return {"learning_rate": step.learning_rate}
 
 
@@ -75,7 +71,7 @@ class WilliamsUpdate(Update):
                 # d/d sigma = d/d log sigma / sigma
                 policy.log_std.copy_((std + std * changes.pop(policy.log_std)).clamp(min=self.min_std).log())
         for parameter, change in changes.items():
-            parameter += change
+            parameter.add_(change)
         return {"learning_rate": step.learning_rate}
 
 

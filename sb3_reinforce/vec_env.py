@@ -61,6 +61,8 @@ class GymnasiumVecEnv(VecEnv):
                 )
             seeds = seeds[0]
         observations, infos = self.env.reset(seed=seeds, options=self._options[0] or None)
+        if not isinstance(infos, dict):
+            raise ValueError("The vector env must return its infos as one dict: remove the DictInfoToList wrapper.")
         self.reset_infos = _Infos(self.num_envs, infos)  # type: ignore[assignment]
         self._reset_seeds()
         self._reset_options()
@@ -94,6 +96,9 @@ class GymnasiumVecEnv(VecEnv):
         else:
             rows, source = take(observations, ended), infos.batched
             finals = [take(rows, row) for row in range(len(ended))] if isinstance(rows, dict) else rows
+        if self._mode is AutoresetMode.DISABLED and self.env is not self.env.unwrapped:
+            # Gymnasium's vector RecordEpisodeStatistics takes a partial reset for a full one, and miscounts.
+            source = {key: values for key, values in source.items() if key not in ("episode", "_episode")}
         elapsed = round(time.time() - self._started, 6)
         columns = (ended, self._returns[ended], self._lengths[ended], cut_off[ended])
         for final, env, total, length, was_cut_off in zip(

@@ -191,12 +191,12 @@ def expected_update(mdp, n_envs=1, earlier_batches=3, **options):
     for _ in range(earlier_batches):
         update()
     state = deepcopy((model.policy.state_dict(), model.fitted_baseline.state_dict()))
-    counts = model.typical_count, model.typical_length, model.n_batches
+    counts = model.typical_length, model.n_batches
 
     def experiment():
         model.policy.load_state_dict(state[0])
         model.fitted_baseline.load_state_dict(deepcopy(state[1]))
-        model.typical_count, model.typical_length, model.n_batches = counts
+        model.typical_length, model.n_batches = counts
         return update()
 
     return fate.expectation(experiment)

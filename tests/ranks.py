@@ -39,12 +39,12 @@ POOLED = {
 }
 
 
-def make_env():
-    return make_vec_env(lambda: Noise(action_space=box(2)), 2)
+def make_env(n_envs=2):
+    return make_vec_env(lambda: Noise(action_space=box(2)), n_envs)
 
 
-def build(name, **more):
-    return REINFORCE(env=make_env(), **{"policy": "MlpPolicy", "seed": 0, **POOLED[name], **more})
+def build(name, n_envs=2, **more):
+    return REINFORCE(env=make_env(n_envs), **{"policy": "MlpPolicy", "seed": 0, **POOLED[name], **more})
 
 
 class Spy(VecEnvWrapper):

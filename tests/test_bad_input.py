@@ -209,3 +209,11 @@ def test_a_maskable_policy_needs_masks_unless_told_otherwise():
     with pytest.raises(ValueError, match="ActionMasker"):
         model.learn(1)
     assert model.learn(1, use_masking=False)._n_updates == 1
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_in_the_first_observation():
+    env = VecNormalize(DummyVecEnv([lambda: Bandit(float), lambda: Bandit(float, observation=np.nan)]))
+    with pytest.raises(ValueError, match=r"Non-finite observation \(nan\) from env 1 at step 0"):
+        REINFORCE("MlpPolicy", env).learn(1)
+    assert np.isfinite(env.obs_rms.mean).all()

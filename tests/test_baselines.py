@@ -147,7 +147,7 @@ def test_the_policy_waits_while_all_episodes_pay_alike(baseline, update):
 
 def test_the_linear_baseline_takes_wide_observations():
     model = REINFORCE("MlpPolicy", Noise(box(700)), n_steps=20, seed=0).learn(60)
-    assert model.fitted_baseline.projection.shape == (700, 512)
+    assert model.fitted_baseline.samples[0][0].shape[1] == 512
     assert np.ptp(model.rollout_buffer.values) > 0
 
 

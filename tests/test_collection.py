@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 
 from sb3_reinforce import REINFORCE
@@ -226,3 +226,31 @@ def test_1024_envs():
     env = DummyVecEnv([lambda i=i: Scripted([i] * (1 + i % 3)) for i in range(1024)])
     episodes = REINFORCE("MlpPolicy", env, n_steps=1).learn(1).rollout_buffer.episodes
     assert_array_equal(episodes.rewards, np.repeat(np.arange(1024), 1 + np.arange(1024) % 3))
+
+
+class TakesTurns(Scripted):
+    """Pays the number of the side that it is on, which changes at every reset."""
+
+    side = 0
+
+    def reset(self, **kwargs):
+        self.side = 1 - self.side
+        self.rewards = [self.side]
+        return super().reset(**kwargs)
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 200])
+def test_an_env_that_takes_turns_is_learned_from_on_both_sides(steps_per_call):
+    model, hooks = sgd_model(TakesTurns([0]), n_steps=1), Hooks()
+    while len(hooks.batches) < 200:
+        model.learn(steps_per_call, hooks, reset_num_timesteps=False)
+    assert np.mean([batch.rewards for batch in hooks.batches]) == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "options", [{"n_steps": 3}, {"n_episodes": 3}, {"n_episodes": 6, "baseline": "greedy"}], ids=str
+)
+def test_monitor_files_list_the_episodes_that_are_learned_from(options, tmp_path):
+    hooks = Hooks()
+    sgd_model(make_vec_env(lambda: Noise(lengths=[1, 9]), 4, monitor_dir=tmp_path), **options).learn(300, hooks)
+    assert sorted(load_results(tmp_path).l) == sorted(np.concatenate([batch.lengths for batch in hooks.batches]))

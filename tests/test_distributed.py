@@ -68,7 +68,7 @@ def test_the_update_is_that_of_one_process_on_the_pooled_episodes(name, folder):
     assert any(first.n_episodes != second.n_episodes for first, second in zip(batches_0, batches_1, strict=True))
     assert not set(batches_0[0].observations[:, 0]) & set(batches_1[0].observations[:, 0])
 
-    alone = ranks.build(name)
+    alone = ranks.build(name, n_envs=4)
     start = weights(alone)
     alone._setup_learn(1)
     for episodes in map(pooled, batches_0, batches_1):

@@ -106,7 +106,7 @@ def test_lazy_log_probs_are_those_of_the_sampled_actions():
 
 def add_to_advantages(hooks):
     hooks.model.rollout_buffer.advantages += [[2], [1]]
-    hooks.model.rollout_buffer.returns = hooks.model.rollout_buffer.returns + [[2], [1]]
+    hooks.model.rollout_buffer.returns = hooks.model.rollout_buffer.returns + np.array([[2], [1]])
 
 
 def add_to_stored_rewards(hooks):

@@ -6,7 +6,7 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.callbacks import EvalCallback
-from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
@@ -71,13 +71,25 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
 
 
 class Contrary(ActorCriticPolicy):
-    """Changes the distribution in forward() alone, as many custom policies do."""
+    """Builds its own distribution, in the two methods that PPO calls."""
+
+    def own(self, obs):
+        logits = self.action_net(self.mlp_extractor.forward_actor(obs)) + th.tensor([99.0, 0.0])
+        return CategoricalDistribution(2).proba_distribution(logits)
 
     def forward(self, obs, deterministic=False):
-        logits = self.action_net(self.mlp_extractor.forward_actor(obs)) + th.tensor([99.0, 0.0])
-        distribution = self.action_dist.proba_distribution(logits)
-        actions = distribution.get_actions(deterministic)
-        return actions, self.predict_values(obs), distribution.log_prob(actions)
+        actions = self.own(obs).get_actions(deterministic)
+        return actions, self.predict_values(obs), self.own(obs).log_prob(actions)
+
+    def evaluate_actions(self, obs, actions):
+        return self.predict_values(obs), self.own(obs).log_prob(actions), None
+
+
+def test_a_policy_with_its_own_distribution_is_scored_by_it():
+    model = REINFORCE(Contrary, Bandit(float), n_steps=5, baseline="value").learn(10)
+    assert_allclose(model.rollout_buffer.log_probs, 0)
+    with pytest.raises(ValueError, match="must override get_distribution"):
+        REINFORCE(Contrary, Bandit(float), update="natural")
 
 
 def bias_by_hook(model):

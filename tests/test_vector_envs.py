@@ -126,6 +126,13 @@ def test_masks_through_a_vector_env(wrap):
     )
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_statistics_under_gymnasiums_own_recorder(mode):
+    env = gym.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([Noise] * 3, autoreset_mode=mode))
+    model = REINFORCE("MlpPolicy", env, n_steps=20, seed=0).learn(1)
+    assert sorted(info["l"] for info in model.ep_info_buffer) == sorted(model.rollout_buffer.episodes.lengths)
+
+
 def test_what_would_corrupt_episodes_is_refused():
     with pytest.raises(ValueError, match="reset step"):
         REINFORCE("MlpPolicy", VecFrameStack(GymnasiumVecEnv(gym.make_vec("CartPole-v1", 2)), 2))

@@ -13,9 +13,9 @@ from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import ridge, time_features
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.observations import by_key, flattener, take
+from sb3_reinforce.observations import by_key, flattener
 
-MAX_INPUTS = 512  # wider observations are projected down to this
+MAX_INPUTS = 512  # wider observations are folded to this width, with random signs
 MIN_KEPT, MAX_KEPT = 256, 2048  # steps kept of each batch
 
 
@@ -31,7 +31,7 @@ class LinearBaseline(FittedBaseline):
     :param penalty: The ridge penalty, on the mean squared error.
     """
 
-    learned = (*FittedBaseline.learned, "samples", "projection", "frequencies", "phases", "fitted")
+    learned = (*FittedBaseline.learned, "samples", "signs", "frequencies", "phases", "fitted")
 
     def __init__(self, n_features: int = 64, n_batches: int = 6, decay: float = 0.6, penalty: float = 1e-3) -> None:
         require.count("n_features", n_features, least=0)
@@ -44,23 +44,28 @@ class LinearBaseline(FittedBaseline):
 
     def bind(self, actor: Actor, ranks: Ranks) -> None:
         super().bind(actor, ranks)
-        parts = {key: part for key, part in by_key(actor.policy.observation_space).items() if not is_image_space(part)}
-        self.flatteners = {key: flattener(part) for key, part in parts.items()}
-        width = sum(spaces.flatdim(part) for part in parts.values())
+        space = actor.policy.observation_space
+        self.parts = {key: part for key, part in by_key(space).items() if not is_image_space(part)}
+        if self.fitted:
+            return
+        width = sum(spaces.flatdim(part) for part in self.parts.values())
         n_inputs = min(width, MAX_INPUTS)
         generator = th.Generator().manual_seed(0)
-        self.projection = th.randn(width, n_inputs, generator=generator) if width > n_inputs else None
+        self.signs = th.randn(width, generator=generator).sign() if width > n_inputs else None
         self.frequencies = th.randn(n_inputs + 1, self.n_features, generator=generator) / (n_inputs + 1) ** 0.5
         self.phases = 2 * th.pi * th.rand(self.n_features, generator=generator)
 
     def _inputs(self, episodes: Episodes, rows: Any) -> tuple[th.Tensor, th.Tensor]:
         times = th.from_numpy(episodes.times[rows].astype(np.float32))
         arrays = by_key(episodes.observations)
-        columns = [flatten(take(arrays[key], rows)) for key, flatten in self.flatteners.items() if len(times)]
+        columns = [flattener(part)(arrays[key][rows]) for key, part in self.parts.items() if len(times)]
         if not columns:
             return th.zeros(len(times), len(self.frequencies) - 1), times
         inputs = th.from_numpy(np.concatenate(columns, axis=1, dtype=np.float32))
-        return inputs if self.projection is None else inputs @ self.projection, times
+        if self.signs is not None:
+            padded = th.nn.functional.pad(inputs * self.signs, (0, -len(self.signs) % MAX_INPUTS))
+            inputs = padded.reshape(len(times), -1, MAX_INPUTS).sum(1)
+        return inputs, times
 
     def _features(self, inputs: th.Tensor, times: th.Tensor, fitted: dict[str, Any]) -> th.Tensor:
         state = ((inputs - fitted["centre"]) * fitted["gain"]).clamp_(-4, 4)
@@ -85,8 +90,8 @@ class LinearBaseline(FittedBaseline):
         samples = [newest, *self.samples][: self.n_batches]
 
         inputs, times, targets = (th.cat(column) for column in zip(*samples, strict=True))
-        shares = np.repeat(self.decay ** np.arange(len(samples)), [len(sample[1]) for sample in samples])
-        shares = th.from_numpy(shares / shares.sum())
+        recency = np.repeat(self.decay ** np.arange(len(samples)), [len(sample[1]) for sample in samples])
+        shares = th.from_numpy(recency / recency.sum())
         mean = float(shares @ targets)
         scale = float(shares @ (targets - mean).square()) ** 0.5 or 1.0
         targets, shares = ((targets - mean) / scale).float(), shares.float()

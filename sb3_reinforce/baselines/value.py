@@ -8,10 +8,12 @@ import numpy as np
 import torch as th
 
 from sb3_reinforce import requirements as require
+from sb3_reinforce.actors import Actor
 from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import N_TIME_FEATURES, ridge, time_features
+from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.gradients import flat_gradient, unflatten, zeros_like
+from sb3_reinforce.gradients import descend, flat_gradient, zeros_like
 from sb3_reinforce.updates import ADAM_EPSILON
 
 
@@ -44,7 +46,13 @@ class ValueBaseline(FittedBaseline):
         # Running sums of x x and x y, side by side, for the regression that gives a(t) and c(t).
         self.time_sums = th.zeros(2 * N_TIME_FEATURES, 2 * N_TIME_FEATURES + 1, dtype=th.float64)
 
-    @cached_property
+    def bind(self, actor: Actor, ranks: Ranks) -> None:
+        super().bind(actor, ranks)
+        copied = vars(self).pop("optimizer", None)  # holds another policy's parameters
+        if copied is not None:
+            self.optimizer.load_state_dict(copied.state_dict())
+
+    @property
     def head(self) -> th.nn.Linear:
         return [module for module in self.actor.policy.value_net.modules() if isinstance(module, th.nn.Linear)][-1]
 
@@ -87,7 +95,7 @@ class ValueBaseline(FittedBaseline):
         else:
             self.spread = (0.8 * self.spread**2 + 0.2 * (spread**2 + (mean - self.mean) ** 2)) ** 0.5
             self.mean += 0.2 * (mean - self.mean)
-        if first:
+        if first and self.head.weight.requires_grad:
             self._calibrate(episodes)
         if self.spread:
             targets = (episodes.returns - self.mean) / self.spread
@@ -109,7 +117,8 @@ class ValueBaseline(FittedBaseline):
     @th.enable_grad()
     def _fit_critic(self, episodes: Episodes, targets: np.ndarray) -> np.ndarray:
         """Minibatch Adam on the squared error. Returns the standardised values as they were last seen."""
-        actor, ranks, parameters = self.actor, self.ranks, self.actor.critic_parameters
+        actor, ranks = self.actor, self.ranks
+        parameters = [parameter for parameter in actor.critic_parameters if parameter.requires_grad]
         slope, shift = self._time_correction(episodes)
         wanted = targets - shift
         (n_steps,) = ranks.total(episodes.n_steps)
@@ -127,9 +136,7 @@ class ValueBaseline(FittedBaseline):
                 errors = chunk.pick(slope) * values - chunk.pick(wanted)
                 gradient += flat_gradient(errors @ errors / size, parameters)
                 seen[chunk.rows] = values.detach().cpu().numpy()
-            for parameter, part in zip(parameters, unflatten(ranks.sum(gradient), parameters), strict=True):
-                parameter.grad = part
-            self.optimizer.step()
+            descend(self.optimizer, parameters, ranks.sum(gradient))
         return seen
 
     def _fit_time_correction(self, episodes: Episodes, targets: np.ndarray, values: np.ndarray) -> None:

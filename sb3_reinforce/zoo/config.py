@@ -29,6 +29,8 @@ def clean(entry: dict[str, Any], overridden: dict[str, Any]) -> dict[str, Any]:
             # The preset's arguments were meant for the preset's choice.
             accepted = inspect.signature(classes[choice]).parameters  # type: ignore[index]
             entry[name] = {key: value for key, value in (entry.get(name) or {}).items() if key in accepted}
+    if "n_steps" in overridden and "n_episodes" not in overridden:
+        entry["n_episodes"] = None
     for name in ("n_timesteps", "n_envs"):
         if not (isinstance(entry.get(name, 1), int) and entry.get(name, 1) > 0):
             raise ValueError(f"{name} must be an integer of 1 or more, not {entry[name]!r}.")

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import optuna
 import rl_zoo3
 from rl_zoo3 import hyperparams_opt, utils
 from rl_zoo3.exp_manager import ExperimentManager
@@ -17,6 +18,7 @@ from sb3_reinforce.zoo.masks import with_masks
 NAME = "reinforce"
 _zoo_read_hyperparameters = ExperimentManager.read_hyperparameters
 _zoo_create_envs = ExperimentManager.create_envs
+_zoo_objective = ExperimentManager.objective
 _zoo_create_test_env = utils.create_test_env
 
 
@@ -27,6 +29,7 @@ def install() -> None:
     # Changed on the class, so that scripts which imported it earlier follow.
     ExperimentManager.read_hyperparameters = _read_hyperparameters  # type: ignore[method-assign]
     ExperimentManager.create_envs = _create_envs  # type: ignore[method-assign]
+    ExperimentManager.objective = _objective  # type: ignore[method-assign]
     for module in (rl_zoo3, utils, importlib.import_module("rl_zoo3.enjoy")):
         vars(module)["create_test_env"] = _create_test_env
 
@@ -55,6 +58,16 @@ def _create_envs(self: ExperimentManager, n_envs: int, eval_env: bool = False, n
     env = _zoo_create_envs(self, n_envs, eval_env, no_log)
     # The training env too, since EvalCallback wants the same wrappers around both.
     return with_masks(env) if self.algo == NAME else env
+
+
+def _objective(self: ExperimentManager, trial: optuna.Trial) -> float:
+    try:
+        return _zoo_objective(self, trial)
+    except ValueError as error:
+        if self.algo != NAME:
+            raise
+        # A sampled option may not go with the config's. The Zoo prunes for that only once a model is built.
+        raise optuna.TrialPruned(str(error)) from error
 
 
 def _create_test_env(*args: Any, **kwargs: Any) -> VecEnv:

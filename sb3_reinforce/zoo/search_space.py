@@ -17,9 +17,9 @@ def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: di
     return convert(trial.params)
 
 
-def convert(params: dict[str, Any]) -> dict[str, Any]:
+def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as constructor arguments, which also undo a preset's conflicting ones."""
-    options = dict(params)
+    options = dict(sampled_params)
     options["gamma"] = 1 - options.pop("one_minus_gamma")
     options["update_kwargs"] = {name: options.pop(name) for name in ("target_kl", "damping") if name in options}
     return {**options, "n_episodes": None, "baseline_kwargs": None}

@@ -1,0 +1,80 @@
+"""Files of every format version load whole and go on training. Run this module to add the current version's."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_reinforce import REINFORCE, Episodes
+from sb3_reinforce.checkpoint import FORMAT_VERSION
+from tests.envs import Masked, Noise, box
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SMALL = {"net_arch": [4]}
+MODELS = {
+    "default": dict(
+        policy="MlpPolicy",
+        baseline_kwargs={"n_features": 4},
+        policy_kwargs=SMALL,
+        learning_rate=LinearSchedule(0.01, 0.005, 1),
+    ),
+    "linear_policy": dict(
+        policy="LinearPolicy", baseline="time", update="williams", estimator="discounted", n_episodes=3
+    ),
+    "masked": dict(policy="MaskableMlpPolicy", baseline="optimal", bootstrap_truncated=True, policy_kwargs=SMALL),
+    "lstm": dict(
+        policy="MlpLstmPolicy", baseline="value", update="natural", policy_kwargs={**SMALL, "lstm_hidden_size": 3}
+    ),
+}
+OBSERVATIONS = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
+
+
+def make_env(name):
+    return Masked(action_space=spaces.Discrete(5)) if name == "masked" else Noise(action_space=box(2))
+
+
+def behaviour(model):
+    """The actions, and the baseline's and the optimizer's effect on one more update from a fixed batch."""
+    actions = model.predict(OBSERVATIONS, deterministic=True)[0]
+    discrete = model.actor.masked
+    episodes = Episodes(
+        OBSERVATIONS,
+        np.arange(8) % 5 if discrete else np.cos(np.arange(16.0)).reshape(8, 2),
+        np.sin(np.arange(8.0)),
+        np.array([5, 3]),
+        model.gamma,
+        model.estimator,
+    )
+    values = model.fitted_baseline.predict(episodes)
+    model._setup_learn(1, reset_num_timesteps=False)
+    model.rollout_buffer.fill(episodes, values, model.actor.log_probs)
+    model.train()
+    found = {"actions": actions, "baseline": values, "next_bias": model.policy.action_net.bias.detach().numpy()}
+    return {"steps": model.num_timesteps, **{name: array.tolist() for name, array in found.items()}}
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_saved_model_is_whole_and_trains(path):
+    model = REINFORCE.load(path, make_env(path.stem))
+    found, expected = behaviour(model), json.loads(path.with_suffix(".json").read_text())
+    for name in expected:
+        assert_allclose(found[name], expected[name], atol=1e-4, err_msg=name)
+    before = model.policy.parameters_to_vector()
+    assert (model.learn(50, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
+
+
+def test_the_current_version_has_fixtures():
+    assert {path.stem for path in FIXTURES.glob(f"v{FORMAT_VERSION}/*.zip")} == set(MODELS)
+
+
+if __name__ == "__main__":
+    folder = FIXTURES / f"v{FORMAT_VERSION}"
+    folder.mkdir(parents=True)  # fails if it exists: fixtures are never rewritten
+    for name, options in MODELS.items():
+        model = REINFORCE(env=make_env(name), n_steps=10, seed=0, **options).learn(50)
+        model.save(folder / name)
+        (folder / f"{name}.json").write_text(json.dumps(behaviour(model)) + "\n")
