@@ -1,7 +1,7 @@
 """From textbook REINFORCE to the preset, one option at a time."""
 
-from benchmarks.common import preset, publish, score, spread
-from benchmarks.control import train_seeds
+from benchmarks.common import preset, publish, score
+from benchmarks.control import SEEDS, train_seeds
 
 ENVS = ["HalfCheetah-v5", "Swimmer-v5"]
 TEXTBOOK = {"policy": "MlpPolicy", "estimator": "discounted", "baseline": None, "n_episodes": 1, "learning_rate": 0.001}
@@ -9,7 +9,7 @@ TEXTBOOK = {"policy": "MlpPolicy", "estimator": "discounted", "baseline": None, 
 STAGES = {
     "textbook: discounted estimator, one episode, no baseline, Adam": [],
     "rewards to go": ["estimator"],
-    "value baseline": ["baseline"],
+    "value baseline": ["baseline", "baseline_kwargs"],
     "the preset's discount": ["gamma"],
     "normalised observations": ["normalize"],
     "the preset's initial sigma": ["policy_kwargs"],
@@ -27,7 +27,7 @@ def scores(env_id):
         }
         entry = final if entry == final else entry
         if repr(entry) not in known:
-            known[repr(entry)] = spread([score(run) for run in train_seeds(env_id, entry)])
+            known[repr(entry)] = ", ".join(f"{score(run):,.0f}" for run in train_seeds(env_id, entry, SEEDS[:2]))
         yield known[repr(entry)]
     assert entry == final, "a key of the preset belongs to no stage"
 

@@ -8,7 +8,7 @@ import pickle
 import re
 import tempfile
 import time
-from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
@@ -25,20 +25,28 @@ RUNNER = {"jobs": 1, "resume": False}
 zoo.register()
 
 
-def _run_case(function, case):
-    path = ROOT / "build/benchmarks" / f"{function.__name__}-{hashlib.sha1(repr(case).encode()).hexdigest()}.pkl"
-    if RUNNER["resume"] and path.exists():
-        return pickle.loads(path.read_bytes())
-    result = function(*case)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(pickle.dumps(result))
-    return result
-
-
 def run_all(function, cases):
     """function(*case) for each case, each in a process of its own."""
-    with multiprocessing.get_context("fork").Pool(RUNNER["jobs"], maxtasksperchild=1) as pool:
-        return pool.map(partial(_run_case, function), list(cases), chunksize=1)
+    folder = ROOT / "build/benchmarks"
+    folder.mkdir(parents=True, exist_ok=True)
+    paths, running = [], []
+
+    def run(case, path):
+        path.write_bytes(pickle.dumps(function(*case)))
+
+    for case in cases:
+        path = folder / f"{function.__name__}-{hashlib.sha1(repr(case).encode()).hexdigest()}.pkl"
+        paths.append(path)
+        if RUNNER["resume"] and path.exists():
+            continue
+        path.unlink(missing_ok=True)
+        while len(running := [process for process in running if process.is_alive()]) >= RUNNER["jobs"]:
+            wait([process.sentinel for process in running])
+        running.append(multiprocessing.get_context("fork").Process(target=run, args=(case, path)))
+        running[-1].start()
+    for process in running:
+        process.join()
+    return [pickle.loads(path.read_bytes()) for path in paths]
 
 
 def preset(algo, env_id):

@@ -19,8 +19,8 @@ TARGETS = {
 }
 
 
-def train_seeds(env_id, entry):
-    return run_all(train, [("reinforce", env_id, entry, seed) for seed in SEEDS])
+def train_seeds(env_id, entry, seeds=SEEDS):
+    return run_all(train, [("reinforce", env_id, entry, seed) for seed in seeds])
 
 
 def main():

@@ -1,6 +1,6 @@
 """Steps learned from per second, beside the peers and the env alone."""
 
-from contextlib import nullcontext
+import time
 from functools import partial
 from importlib.util import find_spec
 
@@ -16,7 +16,6 @@ from benchmarks.envs import ATARI, Cheap
 from benchmarks.timing import learning, rates
 from examples.routing import Tour
 from sb3_reinforce import REINFORCE, GymnasiumVecEnv
-from sb3_reinforce.stepping import lean_steps
 
 # The env, its number of copies, and REINFORCE's n_steps.
 MLP = [
@@ -28,17 +27,32 @@ MLP = [
 ]
 
 
-def stepping(env, lean=False):
+def stepping(env):
     env.reset()
     actions = [np.array([env.action_space.sample() for _ in range(env.num_envs)]) for _ in range(200)]
 
     def work():
-        with lean_steps(env, infos_are_kept=False) if lean else nullcontext():
-            for action in actions:
-                env.step(action)
+        for action in actions:
+            env.step(action)
         return len(actions) * env.num_envs
 
     return work
+
+
+def share_in_env(model):
+    """The share of further training's time that goes to stepping the env in episodes that are learned from."""
+    step, spent = model.env.step, []
+
+    def timed_step(actions):
+        start = time.perf_counter()
+        result = step(actions)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    model.env.step, work = timed_step, learning(model, 20_000)
+    steps_before, start = model.num_timesteps, time.perf_counter()
+    learned = work()
+    return sum(spent) / (time.perf_counter() - start) * learned / (model.num_timesteps - steps_before)
 
 
 def a2c(env):
@@ -50,18 +64,19 @@ def mlp(env_id, n_envs, n_steps):
     env = partial(make_vec_env, partial(gym.make, env_id), n_envs)
     tuned = {key: value for key, value in preset("ppo", env_id).items() if key in ("batch_size", "n_epochs")}
     tuned["n_steps"] = max(16, 1024 // n_envs)
+    ours = REINFORCE("MlpPolicy", env(), n_steps=n_steps, seed=0)
     contestants = {
-        "REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=n_steps, seed=0)),
+        "REINFORCE": learning(ours),
         "A2C": a2c(env()),
         "PPO": learning(PPO("MlpPolicy", env(), seed=0, **tuned)),
         "env": stepping(env()),
-        "lean": stepping(env(), lean=True),
     }
     if find_spec("tianshou"):
         contestants["Tianshou"] = peers.tianshou(env_id, n_envs, max(16, 1024 // n_envs))
     if find_spec("sbx"):
         contestants["SBX"] = learning(peers.sbx(env(), seed=0, **tuned))
-    return rates(contestants)
+    found = rates(contestants)
+    return {**found, "share": share_in_env(ours)}
 
 
 def native():
@@ -111,7 +126,8 @@ def main():
                 f"{ours:,.0f}",
                 *peer_rates,
                 f"{ours / best:.1f}x",
-                *(f"{ours / found[n]:.0%}" for n in ("env", "lean")),
+                f"{ours / found['env']:.0%}",
+                f"{found['share']:.0%}",
             ]
         )
     header = [
@@ -120,7 +136,7 @@ def main():
         *names,
         "times the best peer",
         "of VecEnv.step alone",
-        "of the lean step alone",
+        "time spent in the env",
     ]
     publish("throughput", header, rows)
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch as th
 from gymnasium import spaces
+from sb3_contrib import TRPO
 from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -65,7 +66,8 @@ def training(name, size):
     setup = SETUPS[name](*SIZES[size][1:3]) if name in SETUPS else {}
     th.set_num_threads(setup.pop("threads", 1))
     callbacks, contestants = setup.pop("callbacks", False), {}
-    for algorithm, options in ((REINFORCE, OPTIONS.get(name, {})), (A2C, {})):
+    peer = TRPO if name == "update=natural" else A2C
+    for algorithm, options in ((REINFORCE, OPTIONS.get(name, {})), (peer, {})):
         learn_options = {}
         if callbacks:
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - for the rest of this process
@@ -79,7 +81,7 @@ def training(name, size):
             **learn_options,
         )
     found = rates(contestants, seconds=0.1, turns=2)
-    return found[REINFORCE], found[A2C]
+    return found[REINFORCE], found[peer]
 
 
 def call(name, size):
@@ -126,7 +128,7 @@ def main():
     rows = [
         row(name, run_all(training, [(name, size) for size in SIZES]), "{:,.0f}".format) for name in [*OPTIONS, *SETUPS]
     ]
-    publish("width", ["setting", "small", "times A2C", "large", "times A2C"], rows)
+    publish("width", ["setting", "small", "times SB3", "large", "times SB3"], rows)
 
     def milliseconds(rate):
         return (

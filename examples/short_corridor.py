@@ -67,7 +67,7 @@ def run(name, seed, n_episodes):
     return [episode["r"] for episode in model.ep_info_buffer], model.policy.action_net.bias.softmax(0)[1].item()
 
 
-def main(path="short_corridor.png", n_runs=100, n_episodes=1000, map_runs=map):
+def main(path="short_corridor.png", n_runs=30, n_episodes=1000, map_runs=map):
     returns, chances = {}, {}
     for name in SETTINGS:
         runs = list(map_runs(run, [name] * n_runs, range(n_runs), [n_episodes] * n_runs))

@@ -11,11 +11,13 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 
 from sb3_reinforce import distributions
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key, map_arrays, take
+from sb3_reinforce.policies import POLICY_ALIASES
 
 MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
 MAX_CHUNK_INPUTS = 2**22  # 148 Atari frame stacks
@@ -60,6 +62,11 @@ class Actor:
         if isinstance(policy.action_dist, StateDependentNoiseDistribution):
             # Otherwise the score ignores how the features move sigma.
             policy.action_dist.learn_features = True
+        # Convolutions run a fifth faster on this layout, but other people's code may view() its input.
+        self._channels_last = type(policy) in POLICY_ALIASES.values() and policy.features_extractor_class in (
+            NatureCNN,
+            CombinedExtractor,
+        )
         # PPO samples through forward() and scores through evaluate_actions(), so subclasses override just those.
         methods = {"forward", "evaluate_actions", "get_distribution"}
         owner = next(cls for cls in type(policy).__mro__ if methods & set(vars(cls)))
@@ -68,7 +75,11 @@ class Actor:
             raise ValueError(f"With an LSTM or use_sde, {owner.__name__} must override get_distribution() as well.")
 
     def tensors(self, observations: Observations) -> Any:
-        return map_arrays(lambda array: th.as_tensor(array, device=self.device), observations)
+        return map_arrays(self._tensor, observations)
+
+    def _tensor(self, array: np.ndarray) -> th.Tensor:
+        tensor = th.as_tensor(array, device=self.device)
+        return tensor.contiguous(memory_format=th.channels_last) if self._channels_last and array.ndim == 4 else tensor
 
     def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
         """The distribution of the next actions, and the memory for the step after (None at first)."""

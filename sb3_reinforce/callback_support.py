@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
+from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_reinforce.collection import StepHook
 from sb3_reinforce.distributions import log_prob
@@ -24,7 +25,7 @@ class StepLocals(dict):
                 f"{name} is not available before the first step or for an LSTM" if name in self.LAZY else name
             )
         actor = self["self"].actor
-        observations = actor.tensors(self["obs"])
+        observations = obs_as_tensor(self["obs"], actor.device)
         if name == "obs_tensor":
             return observations
         if name == "values":

@@ -226,7 +226,7 @@ def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientSt
     def gradients() -> Iterator[th.Tensor]:
         """Episodes of a group depend on each other, so the independent samples are the groups' means."""
         each = episode_gradients(actor, episodes, weights)
-        return (sum(gradient.double() for gradient in islice(each, size)) / size for _ in range(n))  # type: ignore[misc]
+        return (sum(gradient.double() for (gradient,) in islice(each, size)) / size for _ in range(n))  # type: ignore[misc]
 
     cached = list(gradients()) if n * sum(p.numel() for p in actor.parameters) <= MAX_CACHED_NUMBERS else None
     mean: Any = sum(cached or gradients()) / n

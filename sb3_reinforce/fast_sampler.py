@@ -19,6 +19,8 @@ from sb3_reinforce.policies import LinearPolicy
 from sb3_reinforce.sampling import HEADS, Sampler
 
 MAX_WEIGHTS = 1_000_000  # beyond this, arithmetic outweighs the cost of a call
+# From this size NumPy's BLAS starts threads, which fight torch's for the cores and ignore torch.set_num_threads.
+THREADED_PRODUCT = 2**18
 POLICIES = {
     ActorCriticPolicy,
     MultiInputActorCriticPolicy,
@@ -62,6 +64,14 @@ def _replaces_a_method(instance: object) -> bool:
     return any(callable(value) and hasattr(type(instance), name) for name, value in vars(instance).items())
 
 
+def _product(weight: np.ndarray, n_envs: int) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """f(x, out) for the weight times x."""
+    if weight.size * n_envs < THREADED_PRODUCT:
+        return weight.dot
+    tensor = th.from_numpy(weight)
+    return lambda x, out: th.mm(tensor, th.from_numpy(x), out=th.from_numpy(out)).numpy()
+
+
 class FastSampler(Sampler):
     """Activations are (features + 1, envs) arrays with a last row of ones, so that a layer is one product."""
 
@@ -74,10 +84,11 @@ class FastSampler(Sampler):
         self.flatten = flattener(policy.observation_space, policy.normalize_images)
         self.features = inputs[0][:-1].T
         self.hidden_layers = [
-            (weights[i].dot, inputs[i], inputs[i + 1][:-1], ACTIVATIONS[type(activation)](activation))
+            (_product(weights[i], n_envs), inputs[i], inputs[i + 1][:-1], ACTIVATIONS[type(activation)](activation))
             for i, activation in enumerate(hidden[1::2])
         ]
-        self.latent, self.output_weight = inputs[-1].T, weights[-1].T
+        self.latent, self.multiply_output = inputs[-1], _product(weights[-1], n_envs)
+        self.outputs = np.empty((len(weights[-1]), n_envs), np.float32)
 
         distribution = policy.action_dist
         self.choose = HEADS[type(distribution)](distribution, (n_envs, len(weights[-1])), rng).choose
@@ -92,9 +103,9 @@ class FastSampler(Sampler):
         self.features[...] = self.flatten(observations)
         for multiply, inputs, outputs, activate in self.hidden_layers:
             activate(multiply(inputs, outputs), outputs)
-        outputs = self.latent.dot(self.output_weight)
+        outputs = self.multiply_output(self.latent, self.outputs).T
         if masks is not None:
             outputs = np.where(masks, outputs, FORBIDDEN)
         if self.variance_weight is not None:
-            self.std = np.sqrt(np.square(self.latent).dot(self.variance_weight))
+            self.std = np.sqrt(np.square(self.latent.T).dot(self.variance_weight))
         return self.choose(outputs, self.std)

@@ -49,14 +49,12 @@ def descend(optimizer: th.optim.Optimizer, parameters: list[th.nn.Parameter], gr
 
 
 @th.enable_grad()
-def policy_gradient(
-    actor: Actor, objective: Objective, rows: np.ndarray | None = None
-) -> tuple[th.Tensor, float, float]:
+def policy_gradient(actor: Actor, objective: Objective) -> tuple[th.Tensor, float, float]:
     """The objective's gradient, the sum of its score terms, and the sum of the steps' entropies."""
     parameters = actor.parameters
     gradient = zeros_like(parameters)
     score_sum = entropy_sum = 0.0
-    for chunk in actor.chunks(objective.episodes, rows):
+    for chunk in actor.chunks(objective.episodes):
         distribution = actor.distribution(chunk)
         value = score = chunk.log_probs(distribution) @ chunk.pick(objective.score_weights)
         with th.set_grad_enabled(objective.entropy_weights is not None):
@@ -70,11 +68,18 @@ def policy_gradient(
     return gradient, score_sum, entropy_sum
 
 
-def episode_gradients(actor: Actor, episodes: Episodes, score_weights: np.ndarray) -> Iterator[th.Tensor]:
-    """Each episode's sum of weighted scores, one at a time, so that memory does not grow with their number."""
-    objective = Objective(episodes, score_weights)
+@th.enable_grad()
+def episode_gradients(actor: Actor, episodes: Episodes, *score_weights: np.ndarray) -> Iterator[list[th.Tensor]]:
+    """Each episode's sum of scores under each weighting, one episode at a time so that memory stays bounded."""
+    parameters = actor.parameters
     for first, last in zip(episodes.first_steps, episodes.last_steps, strict=True):
-        yield policy_gradient(actor, objective, np.arange(first, last + 1))[0]
+        sums = [zeros_like(parameters) for _ in score_weights]
+        for chunk in actor.chunks(episodes, np.arange(first, last + 1)):
+            log_probs = chunk.log_probs(actor.distribution(chunk))
+            for total, weights in zip(sums, score_weights, strict=True):
+                total += flat_gradient(log_probs @ chunk.pick(weights), parameters, retain_graph=True)
+        actor.release_graph()
+        yield sums
 
 
 def fisher_product(

@@ -155,7 +155,7 @@ class SavableAlgorithm(AssembledAlgorithm):
         The optimizer's state comes along unless it belongs to another algorithm or another kind of optimizer.
         """
         if isinstance(load_path_or_dict, dict):
-            optimizer = load_path_or_dict.get("policy.optimizer")
+            optimizer = deepcopy(load_path_or_dict.get("policy.optimizer"))  # torch would share its tensors
             # Only their epsilon tells PPO's Adam from ours.
             ours = optimizer and optimizer["param_groups"][0].get("eps") == self.policy.optimizer.param_groups[0].get(
                 "eps"
@@ -172,7 +172,7 @@ class SavableAlgorithm(AssembledAlgorithm):
             # Optimizers of one kind have the same settings, give or take those that new torch versions add.
             settings = {"betas", "alpha", "momentum", "nesterov", "rho", "lr_decay"}
             same_kind = theirs and settings & set(theirs["param_groups"][0]) == settings & set(own["param_groups"][0])
-            parameters["policy.optimizer"] = deepcopy(theirs) if same_kind else {**own, "state": {}}
+            parameters["policy.optimizer"] = theirs if same_kind else {**own, "state": {}}
         super().set_parameters(parameters, exact_match)
 
 

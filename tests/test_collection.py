@@ -254,3 +254,9 @@ def test_monitor_files_list_the_episodes_that_are_learned_from(options, tmp_path
     hooks = Hooks()
     sgd_model(make_vec_env(lambda: Noise(lengths=[1, 9]), 4, monitor_dir=tmp_path), **options).learn(300, hooks)
     assert sorted(load_results(tmp_path).l) == sorted(np.concatenate([batch.lengths for batch in hooks.batches]))
+
+
+def test_reset_options_reach_the_batch():
+    hooks = Hooks(rollout_start=lambda self: self.training_env.set_options({"low": 0.01, "high": 0.01}))
+    sgd_model(gym.make("CartPole-v1"), n_episodes=1, learning_rate=0.0).learn(200, hooks)
+    assert_allclose([batch.observations[0] for batch in hooks.batches[1:]], 0.01)

@@ -43,12 +43,10 @@ class OptimalBaseline(MeanBaseline):
     """
 
     def weighted_sums(self, episodes: Episodes) -> tuple[float, float]:
-        scores = episode_gradients(self.actor, episodes, episodes.step_weights)
-        gradients = episode_gradients(self.actor, episodes, episodes.step_weights * episodes.returns)
-        total = weight = 0.0
-        for score, gradient in zip(scores, gradients, strict=True):
-            total += float(gradient.double() @ score.double())
-            weight += float(score.double().square().sum())
+        weights, total, weight = episodes.step_weights, 0.0, 0.0
+        for score, gradient in episode_gradients(self.actor, episodes, weights, weights * episodes.returns):
+            total += float(gradient @ score)
+            weight += float(score @ score)
         return total, weight
 
 

@@ -33,7 +33,7 @@ class ValueBaseline(FittedBaseline):
     learned = (*FittedBaseline.learned, "mean", "spread", "horizon", "time_sums")
 
     def __init__(
-        self, learning_rate: float = 5e-3, n_epochs: int = 3, batch_size: int = 256, max_minibatches: int = 32
+        self, learning_rate: float = 5e-3, n_epochs: int = 2, batch_size: int = 256, max_minibatches: int = 32
     ) -> None:
         require.positive("learning_rate", learning_rate)
         require.count("n_epochs", n_epochs)

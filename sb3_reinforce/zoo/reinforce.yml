@@ -27,8 +27,11 @@ CartPole-v1:
 
 Acrobot-v1:
   policy: LinearPolicy
-  n_timesteps: 300_000
-  n_steps: 400
+  n_timesteps: 60_000
+  # Holding each action for two steps lets a random policy swing up, which gives the first signal.
+  env_wrapper:
+    - rl_zoo3.wrappers.FrameSkip: {skip: 2}
+  n_steps: 200
   update: natural
   update_kwargs: {target_kl: 0.05}
 
@@ -40,4 +43,96 @@ Pendulum-v1:
   n_steps: 200
   gamma: 0.95
   update: natural
-  update_kwargs: {target_kl: 0.05}
+  update_kwargs: {target_kl: 0.05, damping: 0.02, fisher_steps: 512}
+
+MountainCar-v0:
+  policy: MlpPolicy
+  n_timesteps: 60_000
+  # Single random pushes never reach the flag; held ones do.
+  env_wrapper:
+    - rl_zoo3.wrappers.FrameSkip: {skip: 6}
+  normalize: {norm_obs: true, norm_reward: false}
+  n_steps: 300
+  update: natural
+  update_kwargs: {target_kl: lin_0.02}
+
+MountainCarContinuous-v0:
+  policy: LinearPolicy
+  n_timesteps: 600_000
+  normalize: {norm_obs: true, norm_reward: false}
+  # The first batch must reach the flag, or the policy learns to save fuel instead.
+  n_envs: 8
+  n_steps: 2997
+  gamma: 0.999
+  policy_kwargs: dict(log_std_init=0.5)
+  update: natural
+  update_kwargs: {target_kl: 0.02}
+
+# Box2D
+
+LunarLander-v3:
+  policy: MlpPolicy
+  n_timesteps: 300_000
+  # A landing counts only once the engines have been off for a while, which held actions make likelier.
+  env_wrapper:
+    - rl_zoo3.wrappers.FrameSkip: {skip: 4}
+  n_steps: 1500
+  baseline: value
+  baseline_kwargs: {n_epochs: 3}
+  policy_kwargs: dict(activation_fn=nn.ReLU)
+  update: natural
+  update_kwargs: {target_kl: lin_0.05, damping: 0.03}
+
+# MuJoCo
+
+InvertedPendulum-v5:
+  policy: MlpPolicy
+  n_timesteps: 300_000
+  n_steps: 2000
+  update: natural
+  update_kwargs: {target_kl: lin_0.01}
+
+HalfCheetah-v5: &locomotion
+  policy: MlpPolicy
+  n_timesteps: 1_000_000
+  normalize: {norm_obs: true, norm_reward: false}
+  n_envs: 4
+  n_steps: 1000
+  gamma: 0.97
+  baseline: value
+  baseline_kwargs: {n_epochs: 3}
+  policy_kwargs: dict(log_std_init=-1)
+  update: natural
+  update_kwargs: {target_kl: lin_0.045}
+
+Swimmer-v5:
+  <<: *locomotion
+  n_envs: 8
+  gamma: 0.999
+  policy_kwargs: dict(log_std_init=0)
+  update_kwargs: {target_kl: lin_0.06}
+
+Walker2d-v5:
+  <<: *locomotion
+  n_envs: 2
+  n_steps: 2000
+  gamma: 0.99
+  policy_kwargs: dict(log_std_init=0)
+  update_kwargs: {target_kl: lin_0.06}
+
+Hopper-v5:
+  <<: *locomotion
+  n_envs: 2
+  n_steps: 2500
+  gamma: 0.992
+  # Without the bonus, sigma shrinks before the hopper has left its habit of standing still or diving.
+  ent_coef: lin_0.1
+  policy_kwargs: dict(log_std_init=-0.3, activation_fn=nn.ReLU)
+  update_kwargs: {target_kl: lin_0.05}
+
+InvertedDoublePendulum-v5:
+  <<: *locomotion
+  n_envs: 2
+  n_steps: 4000
+  gamma: 0.99
+  update_kwargs: {target_kl: lin_0.015}
