@@ -6,6 +6,7 @@ from matplotlib import pyplot as plt
 from benchmarks.common import publish, run_all, save_figure
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.diagnostics import compare_baselines
+from sb3_reinforce.returns import ESTIMATORS
 
 # Steps of training with the defaults, before the early and the late measurement.
 STAGES = {
@@ -50,3 +51,15 @@ def main():
         ["estimator", "baseline", *columns],
         [[*key, *(factor(c, key) for c in columns.values())] for key in keys],
     )
+    rows = [
+        [
+            estimator,
+            *(
+                f"{each.results[estimator, 'linear'].break_even_episodes.value:,.1f}"
+                for pair in results
+                for each in pair
+            ),
+        ]
+        for estimator in ESTIMATORS
+    ]
+    publish("break-even", ["estimator", *columns], rows)

@@ -18,23 +18,21 @@ N_CITIES, N_ENVS = 10, 32
 
 
 class Tour(gym.Env):
-    """Action i goes to the city that is i-th by bearing from the centre, counted from the first city."""
+    """Starts and ends in city 0. Action i goes to city i."""
 
-    # Each city's distance, if it is still to visit; whether it is; and which city the traveller is in.
+    # For each city still to visit: its distance from here, its distance from home, and 1.
     observation_space = gym.spaces.Box(0, 2, (3 * N_CITIES,))
     action_space = gym.spaces.Discrete(N_CITIES)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         cities = self.np_random.random(N_CITIES) + 1j * self.np_random.random(N_CITIES)
-        bearings = np.angle(cities - cities.mean())
-        cities = cities[np.argsort((bearings - bearings[0]) % (2 * np.pi))]
         self.distances = np.abs(cities[:, None] - cities)
         self.open, self.here, self.length = np.arange(N_CITIES) > 0, 0, 0.0
         return self.observe(), {}
 
     def observe(self):
-        parts = self.distances[self.here] * self.open, self.open, np.arange(N_CITIES) == self.here
+        parts = self.distances[self.here] * self.open, self.distances[0] * self.open, self.open
         return np.concatenate(parts, dtype=np.float32)
 
     def action_masks(self):
@@ -61,15 +59,19 @@ def nearest_neighbour(observation, mask):
     return np.where(mask, observation[:N_CITIES], np.inf).argmin()
 
 
+def shared(seed):
+    return {"gamma": 1, "policy_kwargs": {"net_arch": {"pi": [], "vf": [64, 64]}}, "seed": seed}
+
+
 def reinforce(**options):
-    return lambda env, seed: REINFORCE("MaskableMlpPolicy", env, n_episodes=128, gamma=1, seed=seed, **options)
+    return lambda env, seed: REINFORCE("MaskableMlpPolicy", env, 0.03, n_episodes=128, **options, **shared(seed))
 
 
 LEARNERS = {
     "REINFORCE, groups of 4": reinforce(baseline="leave_one_out", baseline_kwargs={"group_size": 4}),
     "REINFORCE, greedy": reinforce(baseline="greedy"),
     "MaskablePPO": lambda env, seed: MaskablePPO(
-        "MlpPolicy", env, 1e-3, 72, batch_size=576, n_epochs=4, gamma=1, seed=seed
+        "MlpPolicy", env, 3e-3, 72, batch_size=576, n_epochs=4, **shared(seed)
     ),
 }
 
@@ -83,7 +85,7 @@ def trained_length(build, seed, seconds, n_instances):
     )
 
 
-def main(seconds=20, seeds=(1, 2, 3), n_instances=500):
+def main(seconds=15, seeds=(1, 2, 3), n_instances=500):
     th.set_num_threads(1)
     lengths = {"nearest neighbour": [mean_length(nearest_neighbour, n_instances)]}
     lengths |= {

@@ -89,6 +89,7 @@ def plot_estimates(
         marks.append(ax.errorbar(value, heights, xerr=[value - low, high - value], fmt="o", markersize=4))
     ax.set_yticks(range(len(rows)), rows, parse_math=False)
     ax.set(xscale="log", xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
+    ax.tick_params(axis="x", which="minor", labelbottom=False)  # they overlap
     _legend(ax, marks, series)
     return ax
 
