@@ -27,11 +27,11 @@ def main():
     for ax, (env_id, (threshold, limit)) in zip(axes, TASKS.items(), strict=True):
         results = {}
         for number, algo in enumerate(ALGOS):
-            # A peer that takes longer than the fastest one so far cannot be the fastest, so it is stopped soon after.
+            # A peer that takes longer than the fastest one so far cannot be the fastest, so it is stopped there.
             fastest = min(
                 (median_seconds(runs) for name, (runs, _) in results.items() if name != "reinforce"), default=np.inf
             )
-            seconds = round(min(limit, 1.2 * fastest), 1)
+            seconds = round(min(limit, fastest), 1)
             runs = run_all(solve, [(algo, env_id, preset(algo, env_id), seed, seconds) for seed in SEEDS])
             results[algo] = runs, seconds
             for run in runs:

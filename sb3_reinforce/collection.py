@@ -98,8 +98,8 @@ class Collector:
         return TorchSampler(self.actor, rng)
 
     def prepare_reset(self, round_: Round) -> None:
-        if round_.spare_reset:
-            base = self.env.unwrapped  # below the wrappers, so that their statistics do not notice
+        base = self.env.unwrapped  # below the wrappers, so that their statistics do not notice
+        if round_.spare_reset and isinstance(base, VecEnv):
             options = base._options
             base.reset()
             base.set_options(options)
