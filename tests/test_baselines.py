@@ -107,9 +107,11 @@ class Drift(gym.Env):
         return self.level, float(self.level[0] ** 2), False, self.time == 20, {}
 
 
-@pytest.mark.parametrize("baseline", ["linear", "value"])
-def test_fitted_baselines_know_both_the_state_and_the_time(baseline):
-    model = REINFORCE("MlpPolicy", Drift(), n_steps=500, gamma=1, baseline=baseline, seed=0).learn(50_000)
+@pytest.mark.parametrize(("baseline", "kwargs"), [("linear", None), ("value", {"batch_size": 64})])
+def test_fitted_baselines_know_both_the_state_and_the_time(baseline, kwargs):
+    model = REINFORCE(
+        "MlpPolicy", Drift(), n_steps=500, gamma=1, baseline=baseline, baseline_kwargs=kwargs, seed=0
+    ).learn(50_000)
     # Either one alone explains under 60%.
     assert model.logger.name_to_value["train/explained_variance"] > 0.95
 

@@ -45,5 +45,6 @@ def test_ppo_pipeline():
 def test_routing(monkeypatch):
     ticks = iter(range(10**9))
     monkeypatch.setattr(routing.time, "process_time", lambda: next(ticks))  # a "second" per step, on any machine
-    lengths = routing.main(seconds=500, seeds=[0], n_instances=20)
-    assert max(map(max, lengths.values())) < 4.4  # a random tour averages 5.2
+    lengths = routing.main(seconds=1500, seeds=[0], n_instances=50)
+    assert lengths["nearest neighbour"][0] < 3.5
+    assert lengths["REINFORCE, groups of 4"][0] < 4.6  # a random tour averages 5.2

@@ -124,6 +124,7 @@ def test_a_config_as_people_type_it(zoo):
         ("", "must map CartPole-v1"),
         ("CartPole-v1:\nn_steps: 5", "indented below it"),
         ("default: {learning_rate: '0,001'}", "learning_rate must be a number"),
+        ("default: {policy: }", "policy must be"),
         ("default: {n_timesteps: '10,000'}", "n_timesteps must be"),
         ("default: {baseline_kwargs: 'print(1)'}", "baseline_kwargs must be a mapping"),
     ],

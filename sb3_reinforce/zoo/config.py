@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_zoo3.utils import linear_schedule
 
+from sb3_reinforce import requirements as require
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.options import OPTIONS
 from sb3_reinforce.reinforce import DEFAULT_TIMESTEPS
@@ -32,8 +33,8 @@ def clean(entry: dict[str, Any], overridden: dict[str, Any]) -> dict[str, Any]:
     if "n_steps" in overridden and "n_episodes" not in overridden:
         entry["n_episodes"] = None
     for name in ("n_timesteps", "n_envs"):
-        if not (isinstance(entry.get(name, 1), int) and entry.get(name, 1) > 0):
-            raise ValueError(f"{name} must be an integer of 1 or more, not {entry[name]!r}.")
+        require.count(name, entry.get(name, 1))
+    require.that(isinstance(entry["policy"], str), "policy", "the name of a policy", entry["policy"])
     return entry
 
 
