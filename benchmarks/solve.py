@@ -32,7 +32,10 @@ def main():
                 (median_seconds(runs) for name, (runs, _) in results.items() if name != "reinforce"), default=np.inf
             )
             seconds = round(min(limit, fastest), 1)
-            runs = run_all(solve, [(algo, env_id, preset(algo, env_id), seed, seconds) for seed in SEEDS])
+            cases = [(algo, env_id, preset(algo, env_id), seed, seconds) for seed in SEEDS]
+            runs = run_all(solve, cases[:6])
+            if any(run["solved"] for run in runs):  # six failures already settle the median
+                runs += run_all(solve, cases[6:])
             results[algo] = runs, seconds
             for run in runs:
                 ax.plot(
@@ -55,7 +58,7 @@ def main():
                     f"{median:.2f}" if known else f"over {seconds:g}",
                     "" if algo == "reinforce" else f"{median / ours:.1f}x" if known else f"over {seconds / ours:.1f}x",
                     f"{steps:,.0f}" if known else "",
-                    f"{sum(run['solved'] for run in runs)} in {seconds:g} s",
+                    f"{sum(run['solved'] for run in runs)} of {len(runs)} in {seconds:g} s",
                     f"{np.mean([run['discarded'] for run in runs]):.0%}" if algo == "reinforce" else "",
                 ]
             )
@@ -64,6 +67,6 @@ def main():
     save_figure(figure, "solve")
     publish(
         "solve",
-        ["env (threshold)", "algorithm", "seconds", "REINFORCE is sooner by", "steps", "solved, of 10", "discarded"],
+        ["env (threshold)", "algorithm", "seconds", "REINFORCE is sooner by", "steps", "solved", "discarded"],
         rows,
     )

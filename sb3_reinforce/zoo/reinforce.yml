@@ -72,16 +72,18 @@ MountainCarContinuous-v0:
 
 LunarLander-v3:
   policy: MlpPolicy
-  n_timesteps: 300_000
+  n_timesteps: 700_000
   # A landing counts only once the engines have been off for a while, which held actions make likelier.
   env_wrapper:
     - rl_zoo3.wrappers.FrameSkip: {skip: 4}
-  n_steps: 1500
+  n_steps: 2000
+  gamma: 0.98
+  ent_coef: lin_0.5
   baseline: value
   baseline_kwargs: {n_epochs: 3}
   policy_kwargs: dict(activation_fn=nn.ReLU)
   update: natural
-  update_kwargs: {target_kl: lin_0.05, damping: 0.03}
+  update_kwargs: {target_kl: lin_0.03, damping: 0.03}
 
 # MuJoCo
 
