@@ -11,7 +11,7 @@ import torch as th
 
 from sb3_reinforce import REINFORCE
 
-N_STEPS, N_UPDATES = 4096, 24  # per rank
+N_STEPS, N_UPDATES = 4096, 16  # per rank
 # Assumed for the estimate: a 10 Gbit/s network with 100 microseconds per hop.
 BYTES_PER_SECOND, SECONDS_PER_HOP = 1.25e9, 100e-6
 
@@ -44,27 +44,41 @@ def worker():
         )
 
 
-def launch(n_ranks):
-    torchrun = f"-m torch.distributed.run --nproc-per-node {n_ranks} --master-addr 127.0.0.1 -m benchmarks.ranks"
-    return json.loads(
-        subprocess.run([sys.executable, *torchrun.split()], check=True, capture_output=True).stdout.splitlines()[-1]
-    )
+def launch(*ranks_per_job):
+    """The reports of jobs that run at the same time."""
+    jobs = []
+    for port, n_ranks in enumerate(ranks_per_job, 29500):
+        torchrun = f"torch.distributed.run --nproc-per-node {n_ranks} --master-addr 127.0.0.1 --master-port {port}"
+        command = [sys.executable, "-m", *torchrun.split(), "-m", "benchmarks.ranks"]
+        jobs.append(subprocess.Popen(command, stdout=subprocess.PIPE))
+    outputs = [job.communicate()[0] for job in jobs]
+    assert not any(job.returncode for job in jobs)
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
 def main():
-    from benchmarks.common import publish, run_all
+    from benchmarks.common import publish
 
-    one, two = run_all(launch, [(1,), (2,)])
+    turns = [(launch(1), launch(2), launch(1, 1)) for _ in range(3)]
+    alone, together, apart = np.array([[sum(job["rate"] for job in jobs) for jobs in turn] for turn in turns]).T
+    [one], [two], _ = turns[0]
     n_updates = len(two["collection"])
     n_exchanges, n_bytes = len(two["exchanges"]) / n_updates, sum(size for _, size in two["exchanges"]) / n_updates
-    row = [
-        f"{one['rate']:,.0f}",
-        f"{two['rate']:,.0f}",
-        f"{two['rate'] / one['rate']:.2f}x",
-        f"{n_exchanges:.0f}",
-        f"{n_bytes / 1000:.0f} kB",
+    rows = [
+        [
+            name,
+            f"{np.median(rates):,.0f}",
+            f"{np.median(rates / alone):.2f}x",
+            ", ".join(f"{x:.2f}" for x in rates / alone),
+        ]
+        for name, rates in (("one rank", alone), ("two ranks", together), ("two unconnected jobs", apart))
     ]
-    publish("ranks", ["one rank", "two ranks", "speed-up", "exchanges per update", "sent per rank and update"], [row])
+    publish("ranks", ["processes", "steps a second", "speed-up", "in each turn"], rows)
+    publish(
+        "exchanges",
+        ["exchanges per update", "sent per rank and update"],
+        [[f"{n_exchanges:.0f}", f"{n_bytes / 1000:.0f} kB"]],
+    )
 
     collection = np.array(one["collection"])
     mean, rest = collection.mean(), (one["total"] - collection.sum()) / len(collection)

@@ -4,7 +4,7 @@ import atexit
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -68,6 +68,14 @@ class TorchRanks(Ranks):
         self.index, self.count = dist.get_rank(), dist.get_world_size()
         self._backend = "gloo"
         self._group: Any = None
+        # A group that outlives the interpreter's shutdown can abort the process from one of its threads.
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        if self._group is not None and dist.is_initialized():
+            with suppress(ValueError):  # it went with an earlier default group
+                dist.destroy_process_group(self._group)
+        self._group = None
 
     def claim_device(self, device: th.device) -> th.device:
         if device.type != "cuda":
@@ -103,13 +111,12 @@ class TorchRanks(Ranks):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        group = self.group
+        self.group  # noqa: B018 - all ranks must create it together
         try:
             yield
         except BaseException as error:
             # Closed connections raise on the other ranks, whichever exchange they wait in. They close with the
             # last reference to the group, and finished frames in the traceback may hold one.
             traceback.clear_frames(error.__traceback__)
-            dist.destroy_process_group(group)
-            self._group = group = None
+            self._close()
             raise
