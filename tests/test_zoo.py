@@ -149,7 +149,7 @@ def zoo_entries():
         yield from (pytest.param(entry, id=f"{algo}-{name}") for name, entry in entries.items())
 
 
-@pytest.mark.parametrize("entry", zoo_entries())
+@pytest.mark.parametrize("entry", list(zoo_entries()))
 def test_the_keywords_of_every_ppo_and_a2c_entry_make_an_update(entry):
     register()
     manager = ExperimentManager(None, "reinforce", "CartPole-v1", "logs", verbose=0)
