@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_reinforce import options
 from sb3_reinforce import requirements as require
 from sb3_reinforce.actors import Actor
-from sb3_reinforce.baselines import BASELINES, Baseline, ValueBaseline
+from sb3_reinforce.baselines import Baseline, ValueBaseline
 from sb3_reinforce.budget import Budget
 from sb3_reinforce.collection import Collector
 from sb3_reinforce.distributed import Ranks
@@ -133,8 +133,7 @@ def compare_baselines(
         require.choice("estimator", estimator, ESTIMATORS)
     named: dict[str, Baseline] = {}
     for choice in baselines:
-        if not options.is_custom(choice):
-            require.choice("baseline", choice, BASELINES, ", or a Baseline")
+        options.check_baseline(choice)
         baseline = options.make_baseline(choice, None)
         require.that(
             (baseline.group_size or 1) == 1, "group_size", "1 for baselines to share episodes", baseline.group_size

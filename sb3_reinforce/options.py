@@ -58,8 +58,12 @@ def check_values(settings: Mapping[str, Any]) -> None:
     require.choice("estimator", settings["estimator"], ESTIMATORS)
     require.choice("update", settings["update"], UPDATES)
     require.choice("average_over", settings["average_over"], ("episodes", "steps"))
-    if not is_custom(settings["baseline"]):
-        require.choice("baseline", settings["baseline"], BASELINES, ", or a Baseline")
+    check_baseline(settings["baseline"])
+
+
+def check_baseline(baseline: Any) -> None:
+    if not is_custom(baseline):
+        require.choice("baseline", baseline, BASELINES, ", or a Baseline")
 
 
 def check_combinations(settings: Mapping[str, Any], baseline: Baseline, n_ranks: int) -> None:
