@@ -16,6 +16,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from sb3_reinforce import distributions
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.fast_tanh import fast_tanh
 from sb3_reinforce.observations import Observations, by_key, map_arrays, take
 from sb3_reinforce.policies import POLICY_ALIASES
 
@@ -89,10 +90,12 @@ class Actor:
         return self.policy.get_distribution(observations, **extra), None
 
     def distribution(self, chunk: Chunk) -> Distribution:
-        return self.act(chunk.observations, chunk.masks, None)[0]
+        with fast_tanh(self.policy):
+            return self.act(chunk.observations, chunk.masks, None)[0]
 
     def values(self, chunk: Chunk) -> th.Tensor:
-        return self.policy.predict_values(chunk.observations).flatten()
+        with fast_tanh(self.policy):
+            return self.policy.predict_values(chunk.observations).flatten()
 
     def chunks(self, episodes: Episodes, rows: np.ndarray | None = None) -> Iterator[Chunk]:
         """The batch, or these rows of it, in pieces of bounded memory."""
@@ -187,7 +190,8 @@ class RecurrentActor(Actor):
         no_starts = th.zeros(chunk.real.numel(), device=self.device)
         arguments = chunk.observations, self._blank_memory(len(chunk.real)), no_starts
         if self.device.type != "cuda":
-            return method(*arguments)
+            with fast_tanh(self.policy):
+                return method(*arguments)
         with th.backends.cudnn.flags(enabled=False):  # its LSTM has no backward pass in eval mode
             return method(*arguments)
 

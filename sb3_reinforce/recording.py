@@ -1,5 +1,7 @@
 """Records steps in the order in which envs take them, and sorts them into episodes."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,21 @@ class DictColumn:
         return {key: column.finish(order) for key, column in self.columns.items()}
 
 
+@dataclass
+class Pairs(Sequence):
+    """Two lists, read as one of pairs. A kept tuple per episode would set off full garbage collections."""
+
+    firsts: list[Any]
+    seconds: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def __getitem__(self, index: Any) -> Any:
+        pair = self.firsts[index], self.seconds[index]
+        return list(zip(*pair, strict=True)) if isinstance(index, slice) else pair
+
+
 class Recording:
     """Keeps the steps of envs that are running an episode to be learned from, and no others."""
 
@@ -48,7 +65,8 @@ class Recording:
         self.began_at: list[int] = []
         self.lengths: list[int] = []  # 0 until the episode ends, and for good if it is abandoned
         self.groups: list[int] = []
-        self.statistics: list[Any] = []
+        self.summaries: list[dict | None] = []
+        self.successes: list[bool | None] = []
         self.final_observations: dict[int, Any] = {}
         self._episode_of_env = np.full(n_envs, -1, np.int32)
         self._changed = True
@@ -62,7 +80,8 @@ class Recording:
         self.began_at.append(self.step)
         self.lengths.append(0)
         self.groups.append(group)
-        self.statistics.append(None)
+        self.summaries.append(None)
+        self.successes.append(None)
         self._changed = True
 
     def drop(self, env: int) -> int:
@@ -74,7 +93,7 @@ class Recording:
         """Close the env's episode and return its length."""
         episode = self.drop(env)
         length = self.lengths[episode] = self.step - self.began_at[episode]
-        self.statistics[episode] = (info.get("episode"), info.get("is_success"))
+        self.summaries[episode], self.successes[episode] = info.get("episode"), info.get("is_success")
         if keep_final and info.get("TimeLimit.truncated"):
             self.final_observations[episode] = info["terminal_observation"]
         return length
@@ -124,7 +143,7 @@ class Recording:
             lengths[kept],
             masks=self._masks and self._masks.finish(order),
             groups=groups[kept] if by_group else None,
-            statistics=[self.statistics[number] for number in numbers],
+            statistics=Pairs(*([column[number] for number in numbers] for column in (self.summaries, self.successes))),
         )
         finals = self.final_observations
         return episodes, {new: finals[old] for new, old in enumerate(numbers) if old in finals} if finals else {}
