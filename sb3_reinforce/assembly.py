@@ -2,6 +2,7 @@
 
 import threading
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from typing import Any
 
@@ -26,6 +27,7 @@ from sb3_reinforce.callback_support import ProgressBar
 from sb3_reinforce.collection import Collector
 from sb3_reinforce.distributed import Ranks, TorchRanks
 from sb3_reinforce.spaces import check_spaces
+from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import tune_adam
 from sb3_reinforce.vec_env import GymnasiumVecEnv
 
@@ -37,6 +39,8 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
     """The part of ``REINFORCE`` that sets things up."""
 
     rollout_buffer: EpisodeBuffer
+    n_episodes: int | None
+    typical_length: float
     baseline: Any
     baseline_kwargs: dict[str, Any] | None
     update: str
@@ -68,7 +72,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
         self.policy = policy.to(self.device)  # type: ignore[assignment]
         self._sources: dict[str, Any] = {}
         self._collector: Collector | None = None
-        self._refresh_parts()
+        self._refresh_parts(checked=True)
         buffer_class: Any = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
         self.rollout_buffer = buffer_class(0, self.observation_space, self.action_space, self.device, gamma=self.gamma)
 
@@ -87,12 +91,13 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
             "update": update,
         }
 
-    def _refresh_parts(self) -> None:
+    def _refresh_parts(self, checked: bool = False) -> None:
         """Build each part anew whose options or policy have been assigned since it was built."""
         stale = [part for part, source in self._current_sources().items() if self._sources.get(part) != source]
         if not stale:
             return
-        self._check_options()
+        if not checked:
+            self._check_options()
         if "actor" in stale:
             self.actor = make_actor(self.policy)
             self._new_optimizer = {**self.policy.optimizer.state_dict(), "state": {}}
@@ -126,6 +131,14 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
         if self._collector is None or self._collector.settings != settings:
             self._collector = Collector(*settings)
         return self._collector
+
+    def _fitting_threads(self) -> AbstractContextManager[None]:
+        """One thread for a small MLP's update. Judged by the expected batch, so that all ranks round alike."""
+        if th.get_num_threads() == 1 or options.is_custom(self.baseline) or not fast_sampler.supports(self.policy):
+            return nullcontext()
+        length = self.typical_length or 1
+        n_steps = self.n_episodes * length if self.n_episodes else max(self.n_steps, length) * self.n_envs
+        return one_thread(n_steps * sum(parameter.numel() for parameter in self.actor.parameters) <= SMALL_UPDATE)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_collector": None}
@@ -167,7 +180,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None
         self._check_options()
-        self._refresh_parts()
+        self._refresh_parts(checked=True)
         if self.distributed:
             weights = {name: tensor.cpu() for name, tensor in self.policy.state_dict().items()}
             self.policy.load_state_dict(self._ranks.broadcast(weights))

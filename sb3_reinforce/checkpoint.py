@@ -15,12 +15,7 @@ from typing import Any
 
 import cloudpickle
 import torch as th
-from stable_baselines3.common.save_util import (
-    data_to_json,
-    load_from_zip_file,
-    open_path,
-    save_to_zip_file,
-)
+from stable_baselines3.common.save_util import data_to_json, open_path, save_to_zip_file
 
 FORMAT_VERSION = 1
 MANIFEST = "reinforce.json"
@@ -86,32 +81,38 @@ def read(
     location: Location, custom_objects: dict[str, Any] | None, print_system_info: bool, weights_only: bool = False
 ) -> Checkpoint:
     """With ``weights_only``, nothing is unpickled and ``data`` and ``options`` stay empty."""
-    with _opened(location) as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                members = {name: archive.read(name) for name in ("data", MANIFEST, STATE) if name in archive.namelist()}
-                damaged = archive.testzip()
-        except zipfile.BadZipFile as error:
-            raise ValueError(f"{location} is truncated, damaged or not a zip file: {error}") from error
-        if damaged or "data" not in members or (MANIFEST in members) != (STATE in members):
-            raise ValueError(f"{location} is damaged or is not a saved model: {damaged or 'a member'} cannot be read.")
-        manifest = json.loads(members.get(MANIFEST, "null"))
-        if manifest and manifest["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"{location} has format version {manifest['format_version']}, and this sb3-reinforce reads up to "
-                f"{FORMAT_VERSION}. Upgrade sb3-reinforce."
-            )
-        _, parameters, variables = load_from_zip_file(
-            file, load_data=False, device="cpu", print_system_info=print_system_info
+    try:
+        with _opened(location) as file, zipfile.ZipFile(file) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}  # each against its checksum
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{location} is truncated, damaged or not a zip file: {error}") from error
+    if "data" not in members or (MANIFEST in members) != (STATE in members):
+        raise ValueError(f"{location} is damaged or is not a saved model: a member is missing.")
+    manifest = json.loads(members.get(MANIFEST, "null"))
+    if manifest and manifest["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{location} has format version {manifest['format_version']}, and this sb3-reinforce reads up to "
+            f"{FORMAT_VERSION}. Upgrade sb3-reinforce."
         )
+    if print_system_info:
+        print("== SAVED MODEL SYSTEM INFO ==", members.get("system_info.txt", b"unknown").decode(), sep="\n")
 
+    def tensors(name: str) -> Any:
+        return th.load(io.BytesIO(members.pop(name)), map_location="cpu", weights_only=True)
+
+    # The optimizer in SB3's place is another algorithm's, or meant for one.
+    parameters = {
+        name.removesuffix(".pth"): None if name == "policy.optimizer.pth" else tensors(name)
+        for name in list(members)
+        if name.endswith(".pth")
+    }
+    variables = parameters.pop("pytorch_variables", None) or {}
     data = {} if weights_only else json.loads(members["data"])
     if not manifest:
         data = {name: value for name, value in data.items() if name in ADOPTED}
         return Checkpoint(_decode(data, custom_objects), parameters, {}, None, None)
     options = {} if weights_only else _decode(manifest["options"], custom_objects)
-    state = th.load(io.BytesIO(members[STATE]), map_location="cpu", weights_only=True)
-    return Checkpoint(_decode(data, custom_objects), parameters, variables or {}, options, state)
+    return Checkpoint(_decode(data, custom_objects), parameters, variables, options, tensors(STATE))
 
 
 # Of another algorithm's file: what defines the network and the problem, and how far training got.

@@ -15,8 +15,9 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_reinforce.observations import Observations, flattener
-from sb3_reinforce.policies import LinearPolicy
+from sb3_reinforce.policies import LinearPolicy, replaces_a_method
 from sb3_reinforce.sampling import HEADS, Sampler
+from sb3_reinforce.threads import SMALL_PRODUCT, one_thread
 
 MAX_WEIGHTS = 1_000_000  # beyond this, arithmetic outweighs the cost of a call
 # From this size NumPy's BLAS starts threads, which fight torch's for the cores and ignore torch.set_num_threads.
@@ -55,27 +56,32 @@ def supports(policy: Any) -> bool:
         and all(type(module) in ACTIVATIONS for module in hidden[1::2])
         and sum(module.weight.numel() for module in linears) <= MAX_WEIGHTS
         and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-        and not any(module._forward_hooks or module._forward_pre_hooks for module in policy.modules())
-        and not any(_replaces_a_method(part) for part in (*policy.modules(), policy.action_dist))
+        and not any(
+            part._forward_hooks or part._forward_pre_hooks or replaces_a_method(part) for part in policy.modules()
+        )
+        and not replaces_a_method(policy.action_dist)
     )
-
-
-def _replaces_a_method(instance: object) -> bool:
-    return any(callable(value) and hasattr(type(instance), name) for name, value in vars(instance).items())
 
 
 def _product(weight: np.ndarray, n_envs: int) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """f(x, out) for the weight times x."""
     if weight.size * n_envs < THREADED_PRODUCT:
         return weight.dot
-    tensor = th.from_numpy(weight)
-    return lambda x, out: th.mm(tensor, th.from_numpy(x), out=th.from_numpy(out)).numpy()
+    tensor, small = th.from_numpy(weight), weight.size * n_envs <= SMALL_PRODUCT
+
+    def multiply(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+        with one_thread(small):
+            th.mm(tensor, th.from_numpy(x), out=th.from_numpy(out))
+        return out
+
+    return multiply
 
 
 class FastSampler(Sampler):
     """Activations are (features + 1, envs) arrays with a last row of ones, so that a layer is one product."""
 
     @th.no_grad()
+    @one_thread()
     def __init__(self, policy: Any, n_envs: int, rng: np.random.Generator | None) -> None:
         hidden = list(policy.mlp_extractor.policy_net)
         linears = [*hidden[::2], policy.action_net]

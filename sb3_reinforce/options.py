@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 from gymnasium import spaces
@@ -154,8 +155,13 @@ def make_update(update: str, kwargs: Mapping[str, Any] | None, actor: Actor) -> 
     return _build(UPDATES[update], kwargs, f"update_kwargs for {update!r}")
 
 
+@lru_cache
+def parameters_of(cls: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(cls).parameters
+
+
 def _build(cls: type, kwargs: Mapping[str, Any] | None, owner: str) -> Any:
-    parameters = inspect.signature(cls).parameters
+    parameters = parameters_of(cls)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         require.known_keywords(owner, kwargs or {}, parameters)
     return cls(**(kwargs or {}))

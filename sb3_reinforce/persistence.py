@@ -1,6 +1,5 @@
 """``save``, ``load`` and ``set_parameters``: which of a model's attributes go where in the file, and back."""
 
-import inspect
 from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -15,7 +14,8 @@ from sb3_reinforce import checkpoint, keywords
 from sb3_reinforce import requirements as require
 from sb3_reinforce.assembly import AssembledAlgorithm
 from sb3_reinforce.checkpoint import Checkpoint, Location
-from sb3_reinforce.options import OPTIONS
+from sb3_reinforce.options import OPTIONS, parameters_of
+from sb3_reinforce.policies import POLICY_ALIASES
 
 Self = TypeVar("Self", bound="SavableAlgorithm")
 
@@ -102,7 +102,7 @@ class SavableAlgorithm(AssembledAlgorithm):
         model = cls(policy=settings["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg, arg-type]
         vars(model).update(settings)
         model._override(kwargs)
-        model._setup_model()
+        model._setup_for_saved_weights()
         model._restore(
             saved,
             same_baseline=all(vars(model)[name] == settings.get(name) for name in ("baseline", "baseline_kwargs")),
@@ -113,7 +113,7 @@ class SavableAlgorithm(AssembledAlgorithm):
         return model
 
     def _override(self, changes: dict[str, Any]) -> None:
-        known = {*inspect.signature(type(self)).parameters, *vars(self), *keywords.BORROWED}
+        known = {*parameters_of(type(self)), *vars(self), *keywords.BORROWED}
         require.known_keywords("load()", changes, sorted(name for name in known if not name.startswith("_")))
         for name in ("policy_kwargs", "use_sde"):
             if (changes.get(name, vars(self)[name]) or None) != (vars(self)[name] or None):
@@ -133,6 +133,15 @@ class SavableAlgorithm(AssembledAlgorithm):
             self._stats_window_size, self.ep_info_buffer = changes.pop("stats_window_size"), None
         vars(self).update(changes)
         keywords.adopt(vars(self), borrowed)
+
+    def _setup_for_saved_weights(self) -> None:
+        """Orthogonal initialisation would be most of the time that a large MLP takes to load."""
+        given = self.policy_kwargs
+        if self.policy_class not in POLICY_ALIASES.values():
+            return self._setup_model()
+        self.policy_kwargs = {**given, "ortho_init": False}
+        self._setup_model()
+        self.policy_kwargs, self.policy.ortho_init = given, given.get("ortho_init", True)
 
     def _restore(self, saved: Checkpoint, same_baseline: bool) -> None:
         self._load_weights(saved, exact_match=True)

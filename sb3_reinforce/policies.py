@@ -1,5 +1,6 @@
-"""The policies that can be chosen by name."""
+"""The policies that can be chosen by name, and whether one is still as SB3 wrote it."""
 
+from functools import cache
 from typing import Any
 
 from gymnasium import spaces
@@ -41,3 +42,15 @@ POLICY_ALIASES: dict[str, type[sb3.BasePolicy]] = {
     "CnnLstmPolicy": recurrent.RecurrentActorCriticCnnPolicy,
     "MultiInputLstmPolicy": recurrent.RecurrentMultiInputActorCriticPolicy,
 }
+FEEDFORWARD_POLICIES = {cls for name, cls in POLICY_ALIASES.items() if "Lstm" not in name}
+
+
+def replaces_a_method(instance: object) -> bool:
+    """Whether an attribute of this very instance hides a method of its class."""
+    own = vars(instance)
+    return any(callable(own[name]) for name in own.keys() & _names_of(type(instance)))  # type: ignore[arg-type]
+
+
+@cache
+def _names_of(cls: type) -> set[str]:
+    return set(dir(cls))

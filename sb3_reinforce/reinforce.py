@@ -1,6 +1,5 @@
 """The algorithm: collect whole episodes, weigh each step's score, update."""
 
-from inspect import signature
 from math import ceil
 from typing import Any, ClassVar, TypeVar
 
@@ -14,7 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_reinforce import keywords, options, reporting
+from sb3_reinforce import keywords, options, prediction, reporting
 from sb3_reinforce import requirements as require
 from sb3_reinforce.baselines import Baseline
 from sb3_reinforce.budget import Budget
@@ -98,7 +97,7 @@ class REINFORCE(SavableAlgorithm):
         _init_setup_model: bool = True,
         **kwargs: Any,
     ) -> None:
-        require.known_keywords("REINFORCE", kwargs, [*keywords.BORROWED, *signature(REINFORCE).parameters])
+        require.known_keywords("REINFORCE", kwargs, [*keywords.BORROWED, *options.parameters_of(REINFORCE)])
         if not (isinstance(policy, type) and issubclass(policy, BasePolicy)):
             require.choice("policy", policy, self.policy_aliases, ", or a policy class")
         require.that(env is not None or not _init_setup_model, "env", "an env, a vector env or an env id", env)
@@ -180,7 +179,8 @@ class REINFORCE(SavableAlgorithm):
                     iteration += 1
                     if log_interval and iteration % log_interval == 0:
                         self.dump_logs(iteration)
-                    self.train()
+                    with self._fitting_threads():
+                        self.train()
             callback.on_training_end()
         return self
 
@@ -206,7 +206,8 @@ class REINFORCE(SavableAlgorithm):
             self._update_info_buffer(
                 *reporting.summaries(episodes, self._stats_window_size, self.n_envs, rng, self._ranks)
             )
-            rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction(episodes), self.actor.log_probs)
+            with self._fitting_threads():
+                rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction(episodes), self.actor.log_probs)
             callback.on_rollout_end()
         return True
 
@@ -290,9 +291,9 @@ class REINFORCE(SavableAlgorithm):
         if isinstance(self.policy, MaskableActorCriticPolicy):
             if action_masks is None and hasattr(observation, "action_masks"):
                 action_masks = observation.action_masks()  # from the Zoo, which never passes masks
-            return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+            return prediction.predict(self.policy, observation, state, episode_start, deterministic, action_masks)
         require.that(action_masks is None, "action_masks", "None unless the policy is maskable", action_masks)
         if self.use_sde and not deterministic:
             first = next(iter(by_key(self.policy.obs_to_tensor(observation)[0]).values()))
             self.policy.reset_noise(len(first))  # new noise at every step, as in training
-        return self.policy.predict(observation, state, episode_start, deterministic)
+        return prediction.predict(self.policy, observation, state, episode_start, deterministic)

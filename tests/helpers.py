@@ -31,7 +31,7 @@ def shake(model, size=0.5, seed=0):
     generator = th.Generator().manual_seed(seed)
     with th.no_grad():
         for parameter in model.policy.parameters():
-            parameter += size * th.randn(parameter.shape, generator=generator)
+            parameter += size * th.randn(parameter.shape, generator=generator).to(parameter.device)
     return model
 
 
