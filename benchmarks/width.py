@@ -1,5 +1,7 @@
 """Every option, space and call, on a small and a large input, against its SB3 counterpart."""
 
+import compileall
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -48,6 +50,7 @@ SETUPS = {
     "SubprocVecEnv": lambda n, k: {"vec_env_cls": partial(SubprocVecEnv, start_method="fork")},
     "EvalCallback and a progress bar": lambda n, k: {"callbacks": True},
     "torch's default threads": lambda n, k: {"threads": os.cpu_count()},
+    "the same, beside a second run": lambda n, k: {"threads": os.cpu_count(), "busy": True},
 }
 
 
@@ -62,9 +65,17 @@ def build(
     return algorithm(policy, env, n_steps=N_STEPS[size], policy_kwargs=policy_kwargs, seed=0, **options)
 
 
+def keep_busy(size, threads):
+    th.set_num_threads(threads)
+    build(A2C, size).learn(10**9)
+
+
 def training(name, size):
     setup = SETUPS[name](*SIZES[size][1:3]) if name in SETUPS else {}
-    th.set_num_threads(setup.pop("threads", 1))
+    threads = setup.pop("threads", 1)
+    if setup.pop("busy", False):
+        multiprocessing.get_context("fork").Process(target=keep_busy, args=(size, threads), daemon=True).start()
+    th.set_num_threads(threads)
     callbacks, contestants = setup.pop("callbacks", False), {}
     peer = TRPO if name == "update=natural" else A2C
     for algorithm, options in ((REINFORCE, OPTIONS.get(name, {})), (peer, {})):
@@ -80,17 +91,19 @@ def training(name, size):
             2000 if size == "small" and algorithm is REINFORCE else 1,
             **learn_options,
         )
-    found = rates(contestants, seconds=0.1, turns=2)
+    found = rates(contestants, seconds=0.15)
     return found[REINFORCE], found[peer]
 
 
 def call(name, size):
     def work(algorithm, folder):
-        model, path = build(algorithm, size).learn(1), f"{folder}/{algorithm.__name__}"
+        model, path = build(algorithm, size), f"{folder}/{algorithm.__name__}"
+        model.learn(8 * model.n_steps * model.n_envs)  # the baseline's memory is then full
         observations = model.env.reset()
         model.save(path)
         action = {
             "predict": lambda: model.predict(observations),
+            "predict, deterministic": lambda: model.predict(observations, deterministic=True),
             "evaluate_policy": lambda: evaluate_policy(model, model.env, 4),
             "save": lambda: model.save(path),
             "load": lambda: algorithm.load(path),
@@ -99,7 +112,7 @@ def call(name, size):
         return lambda: (action(), 1)[1]
 
     with tempfile.TemporaryDirectory() as folder:
-        found = rates({algorithm: work(algorithm, folder) for algorithm in (REINFORCE, A2C)}, seconds=0.1)
+        found = rates({algorithm: work(algorithm, folder) for algorithm in (REINFORCE, A2C)}, 0.05, turns=21)
     return found[REINFORCE], found[A2C]
 
 
@@ -116,14 +129,14 @@ def start(name):
     def work(arguments):
         return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=ROOT).returncode + 1
 
-    return tuple(
-        rates({side: partial(work, arguments) for side, arguments in enumerate(STARTS[name])}, seconds=0.01).values()
-    )
+    compileall.compile_dir(ROOT / "sb3_reinforce", quiet=1)  # as pip has done for the others
+    contestants = {side: partial(work, arguments) for side, arguments in enumerate(STARTS[name])}
+    return tuple(rates(contestants, seconds=0.01, turns=11).values())
 
 
 def main():
     def row(name, results, form):
-        return [name, *(cell for ours, peer in results for cell in (form(ours), f"{ours / peer:.1f}x"))]
+        return [name, *(cell for ours, peer in results for cell in (form(ours), f"{ours / peer:#.3g}x"))]
 
     rows = [
         row(name, run_all(training, [(name, size) for size in SIZES]), "{:,.0f}".format) for name in [*OPTIONS, *SETUPS]
@@ -135,7 +148,7 @@ def main():
             f"{1000 / rate:,.4g} ms" if rate < 1 else f"{1000 / rate:.2g} ms" if rate > 100 else f"{1000 / rate:.0f} ms"
         )
 
-    calls = ("predict", "evaluate_policy", "save", "load", "construct")
+    calls = ("predict", "predict, deterministic", "evaluate_policy", "save", "load", "construct")
     rows = [row(name, run_all(call, [(name, size) for size in SIZES]), milliseconds) for name in calls]
     rows += [[*row(name, run_all(start, [(name,)]), milliseconds), "", ""] for name in STARTS]
     publish("width-calls", ["call", "small", "speed against SB3", "large", "speed against SB3"], rows)

@@ -50,6 +50,11 @@ def test_train_continue_enjoy_record_and_plot(zoo, capsys):
     assert Path("curves.png").stat().st_size > 0
 
 
+def test_a_linear_policy_drops_the_presets_layers(zoo):
+    zoo("train --env Pendulum-v1 -n 1 --eval-freq -1 -params policy:LinearPolicy n_envs:1")
+    assert saved("Pendulum-v1").policy_kwargs == {"log_std_init": 0.75}
+
+
 def test_a_study_and_training_from_its_trials(zoo):
     study = "--storage study.log --study-name study --seed 0 -n 600"
     zoo(f"train {study} -optimize --n-trials 2 --n-jobs 2 --n-evaluations 1 --no-optim-plots")

@@ -30,6 +30,9 @@ def clean(entry: dict[str, Any], overridden: dict[str, Any]) -> dict[str, Any]:
             # The preset's arguments were meant for the preset's choice.
             accepted = inspect.signature(classes[choice]).parameters  # type: ignore[index]
             entry[name] = {key: value for key, value in (entry.get(name) or {}).items() if key in accepted}
+    made_linear = overridden.get("policy") == "LinearPolicy" and "policy_kwargs" not in overridden
+    if made_linear and isinstance(entry.get("policy_kwargs"), dict):
+        entry["policy_kwargs"].pop("net_arch", None)
     if "n_steps" in overridden and "n_episodes" not in overridden:
         entry["n_episodes"] = None
     for name in ("n_timesteps", "n_envs"):

@@ -17,13 +17,17 @@ atari:
   baseline_kwargs: {n_epochs: 1}
   ent_coef: 0.003
 
-# Classic control. The first three are tuned to reach their threshold soonest.
+# Classic control. The first three are tuned to reach their threshold soonest, and their steps shrink so that they stay.
 
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
-  n_steps: 200
-  learning_rate: 0.005
+  n_envs: 2
+  n_steps: 72
+  learning_rate: lin_0.012
+  baseline: linear
+  baseline_kwargs: {n_features: 16}
+  policy_kwargs: {net_arch: [32, 32]}
 
 Acrobot-v1:
   policy: LinearPolicy
@@ -31,19 +35,22 @@ Acrobot-v1:
   # Holding each action for two steps lets a random policy swing up, which gives the first signal.
   env_wrapper:
     - rl_zoo3.wrappers.FrameSkip: {skip: 2}
-  n_steps: 200
+  n_steps: 300
+  gamma: 0.985
   update: natural
-  update_kwargs: {target_kl: 0.05}
+  update_kwargs: {target_kl: lin_0.08, damping: 0.15, fisher_steps: 512}
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: 200_000
-  normalize: {norm_obs: true, norm_reward: false}
-  n_envs: 16
+  n_timesteps: 150_000
+  n_envs: 8
   n_steps: 200
-  gamma: 0.95
+  gamma: 0.92
+  baseline: linear
+  baseline_kwargs: {n_features: 128}
+  policy_kwargs: {net_arch: [32, 32], log_std_init: 0.75}
   update: natural
-  update_kwargs: {target_kl: 0.05, damping: 0.02, fisher_steps: 512}
+  update_kwargs: {target_kl: lin_0.025, damping: 0.01, cg_iterations: 9, fisher_steps: 512}
 
 MountainCar-v0:
   policy: MlpPolicy
