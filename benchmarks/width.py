@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch as th
@@ -49,8 +50,8 @@ SETUPS = {
     "VecNormalize": lambda n, k: {"wrap": VecNormalize},
     "SubprocVecEnv": lambda n, k: {"vec_env_cls": partial(SubprocVecEnv, start_method="fork")},
     "EvalCallback and a progress bar": lambda n, k: {"callbacks": True},
-    "torch's default threads": lambda n, k: {"threads": os.cpu_count()},
-    "the same, beside a second run": lambda n, k: {"threads": os.cpu_count(), "busy": True},
+    "torch's default threads": lambda n, k: {},
+    "torch's default threads, beside a second run": lambda n, k: {"busy": True},
 }
 
 
@@ -65,17 +66,14 @@ def build(
     return algorithm(policy, env, n_steps=N_STEPS[size], policy_kwargs=policy_kwargs, seed=0, **options)
 
 
-def keep_busy(size, threads):
-    th.set_num_threads(threads)
+def keep_busy(size):
     build(A2C, size).learn(10**9)
 
 
 def training(name, size):
     setup = SETUPS[name](*SIZES[size][1:3]) if name in SETUPS else {}
-    threads = setup.pop("threads", 1)
     if setup.pop("busy", False):
-        multiprocessing.get_context("fork").Process(target=keep_busy, args=(size, threads), daemon=True).start()
-    th.set_num_threads(threads)
+        multiprocessing.get_context("fork").Process(target=keep_busy, args=(size,), daemon=True).start()
     callbacks, contestants = setup.pop("callbacks", False), {}
     peer = TRPO if name == "update=natural" else A2C
     for algorithm, options in ((REINFORCE, OPTIONS.get(name, {})), (peer, {})):
@@ -95,6 +93,14 @@ def training(name, size):
     return found[REINFORCE], found[peer]
 
 
+def training_with_its_threads(name, size):
+    if "default threads" not in name:
+        return training(name, size)
+    # Once torch's threads have been set, only a new process has the default again.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(training, name, size).result()
+
+
 def call(name, size):
     def work(algorithm, folder):
         model, path = build(algorithm, size), f"{folder}/{algorithm.__name__}"
@@ -103,7 +109,6 @@ def call(name, size):
         model.save(path)
         action = {
             "predict": lambda: model.predict(observations),
-            "predict, deterministic": lambda: model.predict(observations, deterministic=True),
             "evaluate_policy": lambda: evaluate_policy(model, model.env, 4),
             "save": lambda: model.save(path),
             "load": lambda: algorithm.load(path),
@@ -139,7 +144,8 @@ def main():
         return [name, *(cell for ours, peer in results for cell in (form(ours), f"{ours / peer:#.3g}x"))]
 
     rows = [
-        row(name, run_all(training, [(name, size) for size in SIZES]), "{:,.0f}".format) for name in [*OPTIONS, *SETUPS]
+        row(name, run_all(training_with_its_threads, [(name, size) for size in SIZES]), "{:,.0f}".format)
+        for name in [*OPTIONS, *SETUPS]
     ]
     publish("width", ["setting", "small", "times SB3", "large", "times SB3"], rows)
 
@@ -148,7 +154,7 @@ def main():
             f"{1000 / rate:,.4g} ms" if rate < 1 else f"{1000 / rate:.2g} ms" if rate > 100 else f"{1000 / rate:.0f} ms"
         )
 
-    calls = ("predict", "predict, deterministic", "evaluate_policy", "save", "load", "construct")
+    calls = ("predict", "evaluate_policy", "save", "load", "construct")
     rows = [row(name, run_all(call, [(name, size) for size in SIZES]), milliseconds) for name in calls]
     rows += [[*row(name, run_all(start, [(name,)]), milliseconds), "", ""] for name in STARTS]
     publish("width-calls", ["call", "small", "speed against SB3", "large", "speed against SB3"], rows)

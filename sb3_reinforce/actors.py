@@ -18,7 +18,7 @@ from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.fast_tanh import fast_tanh
 from sb3_reinforce.observations import Observations, by_key, map_arrays, take
-from sb3_reinforce.policies import POLICY_ALIASES
+from sb3_reinforce.policies import is_stock
 
 MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
 MAX_CHUNK_INPUTS = 2**22  # 148 Atari frame stacks
@@ -64,10 +64,7 @@ class Actor:
             # Otherwise the score ignores how the features move sigma.
             policy.action_dist.learn_features = True
         # Convolutions run a fifth faster on this layout, but other people's code may view() its input.
-        self._channels_last = type(policy) in POLICY_ALIASES.values() and policy.features_extractor_class in (
-            NatureCNN,
-            CombinedExtractor,
-        )
+        self._channels_last = is_stock(policy) and policy.features_extractor_class in (NatureCNN, CombinedExtractor)
         # PPO samples through forward() and scores through evaluate_actions(), so subclasses override just those.
         methods = {"forward", "evaluate_actions", "get_distribution"}
         owner = next(cls for cls in type(policy).__mro__ if methods & set(vars(cls)))

@@ -4,6 +4,7 @@ import threading
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from sb3_reinforce.buffer import DictEpisodeBuffer, EpisodeBuffer
 from sb3_reinforce.callback_support import ProgressBar
 from sb3_reinforce.collection import Collector
 from sb3_reinforce.distributed import Ranks, TorchRanks
+from sb3_reinforce.policies import POLICY_ALIASES
 from sb3_reinforce.spaces import check_spaces
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import tune_adam
@@ -50,6 +52,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
     distributed: bool
     _auto_device: bool
     _use_masking: bool
+    _weights_follow = False  # from a file
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -61,20 +64,27 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
         self._ranks = TorchRanks() if self.distributed else Ranks()
         self._check_options()
         self._setup_lr_schedule()
-        sde: Any = {} if issubclass(self.policy_class, MaskableActorCriticPolicy) else {"use_sde": self.use_sde}
         with _BUILDING:
             self.set_random_seed(self.seed)
-            policy = self.policy_class(
-                self.observation_space, self.action_space, self.lr_schedule, **sde, **self.policy_kwargs
-            )
+            policy = self._build_policy()
         small = self._auto_device and fast_sampler.supports(policy)
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
-        self.policy = policy.to(self.device)  # type: ignore[assignment]
+        self.policy = policy.to(self.device)
         self._sources: dict[str, Any] = {}
         self._collector: Collector | None = None
-        self._refresh_parts(checked=True)
+        self._refresh_parts(already_checked=True)
         buffer_class: Any = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
         self.rollout_buffer = buffer_class(0, self.observation_space, self.action_space, self.device, gamma=self.gamma)
+
+    def _build_policy(self) -> Any:
+        sde: Any = {} if issubclass(self.policy_class, MaskableActorCriticPolicy) else {"use_sde": self.use_sde}
+        build = partial(self.policy_class, self.observation_space, self.action_space, self.lr_schedule, **sde)
+        if not (self._weights_follow and self.policy_class in POLICY_ALIASES.values()):
+            return build(**self.policy_kwargs)
+        # Orthogonal initialisation would be half of the time that a large MLP takes to load.
+        policy = build(**{**self.policy_kwargs, "ortho_init": False})
+        policy.ortho_init = self.policy_kwargs.get("ortho_init", True)
+        return policy
 
     def _check_options(self) -> None:
         options.check_values(vars(self))
@@ -91,12 +101,12 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
             "update": update,
         }
 
-    def _refresh_parts(self, checked: bool = False) -> None:
+    def _refresh_parts(self, already_checked: bool = False) -> None:
         """Build each part anew whose options or policy have been assigned since it was built."""
         stale = [part for part, source in self._current_sources().items() if self._sources.get(part) != source]
         if not stale:
             return
-        if not checked:
+        if not already_checked:
             self._check_options()
         if "actor" in stale:
             self.actor = make_actor(self.policy)
@@ -132,7 +142,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
             self._collector = Collector(*settings)
         return self._collector
 
-    def _fitting_threads(self) -> AbstractContextManager[None]:
+    def _threads_for_update(self) -> AbstractContextManager[None]:
         """One thread for a small MLP's update. Judged by the expected batch, so that all ranks round alike."""
         if th.get_num_threads() == 1 or options.is_custom(self.baseline) or not fast_sampler.supports(self.policy):
             return nullcontext()
@@ -180,7 +190,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None
         self._check_options()
-        self._refresh_parts(checked=True)
+        self._refresh_parts(already_checked=True)
         if self.distributed:
             weights = {name: tensor.cpu() for name, tensor in self.policy.state_dict().items()}
             self.policy.load_state_dict(self._ranks.broadcast(weights))

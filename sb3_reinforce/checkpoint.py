@@ -7,6 +7,7 @@ import os
 import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,17 +78,27 @@ def _opened(location: Location) -> Iterator[Any]:
         yield location
 
 
+def _members(location: Location) -> dict[str, bytes]:
+    """The zip's files, each checked against its checksum."""
+    with _opened(location) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                members = {entry.filename: archive.read(entry) for entry in archive.infolist()}
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+            raise ValueError(f"{location} is truncated, damaged or not a zip file: {error}") from error
+    # Damage can hide both of our members. Other algorithms' files differ from ours in keeping their rate in data.
+    has_rate = {"learning_rate", "lr_schedule"} & json.loads(members.get("data", "{}")).keys()
+    ours = {MANIFEST, STATE} & members.keys() or not has_rate
+    if missing := {"data", "policy.pth", *((MANIFEST, STATE) if ours else ())} - members.keys():
+        raise ValueError(f"{location} is damaged or is not a saved model: it has no {min(missing)}.")
+    return members
+
+
 def read(
     location: Location, custom_objects: dict[str, Any] | None, print_system_info: bool, weights_only: bool = False
 ) -> Checkpoint:
     """With ``weights_only``, nothing is unpickled and ``data`` and ``options`` stay empty."""
-    try:
-        with _opened(location) as file, zipfile.ZipFile(file) as archive:
-            members = {name: archive.read(name) for name in archive.namelist()}  # each against its checksum
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"{location} is truncated, damaged or not a zip file: {error}") from error
-    if "data" not in members or (MANIFEST in members) != (STATE in members):
-        raise ValueError(f"{location} is damaged or is not a saved model: a member is missing.")
+    members = _members(location)
     manifest = json.loads(members.get(MANIFEST, "null"))
     if manifest and manifest["format_version"] > FORMAT_VERSION:
         raise ValueError(
@@ -98,12 +109,12 @@ def read(
         print("== SAVED MODEL SYSTEM INFO ==", members.get("system_info.txt", b"unknown").decode(), sep="\n")
 
     def tensors(name: str) -> Any:
-        return th.load(io.BytesIO(members.pop(name)), map_location="cpu", weights_only=True)
+        return th.load(io.BytesIO(members[name]), map_location="cpu", weights_only=True)
 
-    # The optimizer in SB3's place is another algorithm's, or meant for one.
+    # The optimizer in SB3's place is another algorithm's, or meant for one. Only that there is one matters.
     parameters = {
         name.removesuffix(".pth"): None if name == "policy.optimizer.pth" else tensors(name)
-        for name in list(members)
+        for name in members
         if name.endswith(".pth")
     }
     variables = parameters.pop("pytorch_variables", None) or {}

@@ -9,6 +9,8 @@ import torch as th
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
+from sb3_reinforce.policies import is_stock
+
 MIN_ELEMENTS = 2**14  # below this, the detour costs more than it saves
 MAX_THREADS = 4  # NumPy uses one, so with more torch catches up
 
@@ -34,9 +36,9 @@ def tanh(inputs: th.Tensor) -> th.Tensor:
 
 @contextmanager
 def fast_tanh(policy: Any) -> Iterator[None]:
-    """For this block, the plain ``Tanh`` layers of the policy's MLP use ``tanh``."""
+    """For this block, the plain ``Tanh`` layers of a stock policy's MLP use ``tanh``."""
     layers = []
-    if th.get_num_threads() <= MAX_THREADS and type(getattr(policy, "mlp_extractor", None)) is MlpExtractor:
+    if th.get_num_threads() <= MAX_THREADS and is_stock(policy) and type(policy.mlp_extractor) is MlpExtractor:
         layers = [
             layer
             for net in policy.mlp_extractor.children()

@@ -15,7 +15,6 @@ from sb3_reinforce import requirements as require
 from sb3_reinforce.assembly import AssembledAlgorithm
 from sb3_reinforce.checkpoint import Checkpoint, Location
 from sb3_reinforce.options import OPTIONS, parameters_of
-from sb3_reinforce.policies import POLICY_ALIASES
 
 Self = TypeVar("Self", bound="SavableAlgorithm")
 
@@ -102,7 +101,9 @@ class SavableAlgorithm(AssembledAlgorithm):
         model = cls(policy=settings["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg, arg-type]
         vars(model).update(settings)
         model._override(kwargs)
-        model._setup_for_saved_weights()
+        model._weights_follow = True
+        model._setup_model()
+        del model._weights_follow
         model._restore(
             saved,
             same_baseline=all(vars(model)[name] == settings.get(name) for name in ("baseline", "baseline_kwargs")),
@@ -133,15 +134,6 @@ class SavableAlgorithm(AssembledAlgorithm):
             self._stats_window_size, self.ep_info_buffer = changes.pop("stats_window_size"), None
         vars(self).update(changes)
         keywords.adopt(vars(self), borrowed)
-
-    def _setup_for_saved_weights(self) -> None:
-        """Orthogonal initialisation would be most of the time that a large MLP takes to load."""
-        given = self.policy_kwargs
-        if self.policy_class not in POLICY_ALIASES.values():
-            return self._setup_model()
-        self.policy_kwargs = {**given, "ortho_init": False}
-        self._setup_model()
-        self.policy_kwargs, self.policy.ortho_init = given, given.get("ortho_init", True)
 
     def _restore(self, saved: Checkpoint, same_baseline: bool) -> None:
         self._load_weights(saved, exact_match=True)

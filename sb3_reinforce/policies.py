@@ -42,7 +42,11 @@ POLICY_ALIASES: dict[str, type[sb3.BasePolicy]] = {
     "CnnLstmPolicy": recurrent.RecurrentActorCriticCnnPolicy,
     "MultiInputLstmPolicy": recurrent.RecurrentMultiInputActorCriticPolicy,
 }
-FEEDFORWARD_POLICIES = {cls for name, cls in POLICY_ALIASES.items() if "Lstm" not in name}
+
+
+def is_stock(policy: object) -> bool:
+    """Whether its class is one of those above, and not a subclass."""
+    return type(policy) in POLICY_ALIASES.values()
 
 
 def replaces_a_method(instance: object) -> bool:

@@ -143,7 +143,7 @@ class Recording:
             lengths[kept],
             masks=self._masks and self._masks.finish(order),
             groups=groups[kept] if by_group else None,
-            statistics=Pairs(*([column[number] for number in numbers] for column in (self.summaries, self.successes))),
+            statistics=Pairs([self.summaries[n] for n in numbers], [self.successes[n] for n in numbers]),
         )
         finals = self.final_observations
         return episodes, {new: finals[old] for new, old in enumerate(numbers) if old in finals} if finals else {}

@@ -179,7 +179,7 @@ class REINFORCE(SavableAlgorithm):
                     iteration += 1
                     if log_interval and iteration % log_interval == 0:
                         self.dump_logs(iteration)
-                    with self._fitting_threads():
+                    with self._threads_for_update():
                         self.train()
             callback.on_training_end()
         return self
@@ -206,7 +206,7 @@ class REINFORCE(SavableAlgorithm):
             self._update_info_buffer(
                 *reporting.summaries(episodes, self._stats_window_size, self.n_envs, rng, self._ranks)
             )
-            with self._fitting_threads():
+            with self._threads_for_update():
                 rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction(episodes), self.actor.log_probs)
             callback.on_rollout_end()
         return True

@@ -2,22 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch as th
+from threadpoolctl import ThreadpoolController
 
 # In weights times rows. Up to here, one core takes about 10 ms for a gradient and 15 µs for a product.
 SMALL_UPDATE = 2**27
 SMALL_PRODUCT = 2**19
 
 
+@cache
+def _openmp_runtimes() -> list[Any]:
+    return ThreadpoolController().select(user_api="openmp").lib_controllers
+
+
 @contextmanager
 def one_thread(wanted: bool = True) -> Iterator[None]:
-    before = th.get_num_threads()
-    if not wanted or before == 1:
-        yield
-        return
+    """For the calling Python thread alone; ``torch.set_num_threads`` would pass its value on to new ones."""
+    runtimes = _openmp_runtimes() if wanted and th.get_num_threads() > 1 else []
+    counts = [runtime.get_num_threads() for runtime in runtimes]
     try:
-        th.set_num_threads(1)
+        for runtime in runtimes:
+            runtime.set_num_threads(1)
         yield
     finally:
-        th.set_num_threads(before)
+        for runtime, count in zip(runtimes, counts, strict=True):
+            runtime.set_num_threads(count)

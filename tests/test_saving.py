@@ -113,6 +113,23 @@ def test_damaged_and_newer_files(tmp_path):
         REINFORCE.load(path)
 
 
+def test_damage_anywhere_in_the_zips_directory_is_named_or_harmless():
+    model, buffer = trained(policy="LinearPolicy", baseline=None), io.BytesIO()
+    model.save(buffer)
+    content, n_refused = buffer.getvalue(), 0
+    for place in range(zipfile.ZipFile(buffer).start_dir, len(content)):
+        damaged = content[:place] + bytes([content[place] ^ 0xFF]) + content[place + 1 :]
+        try:
+            loaded = REINFORCE.load(io.BytesIO(damaged))
+        except ValueError as error:
+            assert "damaged" in str(error)
+            n_refused += 1
+        else:
+            assert_array_equal(weights(loaded), weights(model))
+            assert loaded.baseline is None
+    assert n_refused > 100
+
+
 def test_a_class_that_no_longer_imports(tmp_path, monkeypatch):
     module = types.ModuleType("my_layers")
     module.Rectifier = type("Rectifier", (th.nn.ReLU,), {"__module__": "my_layers"})

@@ -50,6 +50,13 @@ def test_train_continue_enjoy_record_and_plot(zoo, capsys):
     assert Path("curves.png").stat().st_size > 0
 
 
+def test_a_continued_run_keeps_its_normalisation(zoo):
+    zoo("train -n 1 --eval-freq -1 -params normalize:True")
+    zoo("train -n 1 --eval-freq -1 -i logs/reinforce/CartPole-v1_1/CartPole-v1.zip")
+    folder = "logs/reinforce/CartPole-v1_2/CartPole-v1"
+    assert rl_zoo3.get_saved_hyperparams(folder)[0]["normalize"] and Path(folder, "vecnormalize.pkl").exists()
+
+
 def test_a_linear_policy_drops_the_presets_layers(zoo):
     zoo("train --env Pendulum-v1 -n 1 --eval-freq -1 -params policy:LinearPolicy n_envs:1")
     assert saved("Pendulum-v1").policy_kwargs == {"log_std_init": 0.75}

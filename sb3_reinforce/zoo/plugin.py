@@ -50,6 +50,11 @@ def _read_hyperparameters(self: ExperimentManager) -> tuple[dict[str, Any], dict
         raise ValueError(
             f"{self.config} must map {self.env_name.gym_id} or default to its settings, indented below it."
         ) from error
+    if self.trained_agent and "normalize" not in entry:
+        # The Zoo goes on with the earlier run's statistics whatever the config says, but would not save them.
+        earlier, _ = utils.get_saved_hyperparams(str(Path(self.trained_agent).parent / self.env_name))
+        if earlier.get("normalize"):
+            entry = {**entry, "normalize": earlier["normalize"]}
     entry = config.clean(entry, self.custom_hyperparams or {})
     return config.with_schedules(entry), OrderedDict(sorted(entry.items()))
 
