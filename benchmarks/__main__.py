@@ -14,13 +14,13 @@ LEARNING = ["defaults", "presets", "variance", "control", "ablation"]
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {SPEED} (the default) and {LEARNING}")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {SPEED} (the default), {LEARNING} and gpu")
     parser.add_argument(
         "--jobs", type=int, default=1, help="processes for the learning suites; speed is always timed alone"
     )
     parser.add_argument("--resume", action="store_true", help="reuse finished runs from build/benchmarks")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - {*SPEED, *LEARNING}:
+    if unknown := set(arguments.suites) - {*SPEED, *LEARNING, "gpu"}:
         parser.error(f"unknown suites: {sorted(unknown)}")
     warnings.simplefilter("ignore")
     th.set_num_threads(1)

@@ -69,7 +69,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
             policy = self._build_policy()
         small = self._auto_device and fast_sampler.supports(policy)
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
-        self.policy = policy.to(self.device)
+        self.policy = policy if policy.device == self.device else policy.to(self.device)
         self._sources: dict[str, Any] = {}
         self._collector: Collector | None = None
         self._refresh_parts(already_checked=True)
