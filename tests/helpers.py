@@ -7,7 +7,7 @@ from sb3_reinforce import REINFORCE
 
 def sgd_model(env, policy="MlpPolicy", policy_kwargs=None, **options):
     """A model whose update is the gradient itself."""
-    options = {"learning_rate": 1.0, "baseline": None, "gamma": 1.0, "seed": 0, **options}
+    options = {"learning_rate": 1.0, "baseline": None, "gamma": 1.0, "seed": 0, "device": "cpu", **options}
     return REINFORCE(policy, env, policy_kwargs={"optimizer_class": th.optim.SGD, **(policy_kwargs or {})}, **options)
 
 

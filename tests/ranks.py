@@ -44,7 +44,9 @@ def make_env(n_envs=2):
 
 
 def build(name, n_envs=2, **more):
-    return REINFORCE(env=make_env(n_envs), **{"policy": "MlpPolicy", "seed": 0, **POOLED[name], **more})
+    return REINFORCE(
+        env=make_env(n_envs), **{"policy": "MlpPolicy", "seed": 0, "device": "cpu", **POOLED[name], **more}
+    )
 
 
 class Spy(VecEnvWrapper):

@@ -53,7 +53,7 @@ def behaviour(model):
     model._setup_learn(1, reset_num_timesteps=False)
     model.rollout_buffer.fill(episodes, values, model.actor.log_probs)
     model.train()
-    found = {"actions": actions, "baseline": values, "next_bias": model.policy.action_net.bias.detach().numpy()}
+    found = {"actions": actions, "baseline": values, "next_bias": model.policy.action_net.bias.detach().cpu().numpy()}
     return {"steps": model.num_timesteps, **{name: array.tolist() for name, array in found.items()}}
 
 

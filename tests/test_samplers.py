@@ -74,7 +74,7 @@ class Contrary(ActorCriticPolicy):
     """Builds its own distribution, in the two methods that PPO calls."""
 
     def own(self, obs):
-        logits = self.action_net(self.mlp_extractor.forward_actor(obs)) + th.tensor([99.0, 0.0])
+        logits = self.action_net(self.mlp_extractor.forward_actor(obs)) + obs.new_tensor([99.0, 0.0])
         return CategoricalDistribution(2).proba_distribution(logits)
 
     def forward(self, obs, deterministic=False):

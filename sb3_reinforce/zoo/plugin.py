@@ -1,6 +1,6 @@
 """Hooks REINFORCE into the installed Zoo. Other algorithms pass through unchanged."""
 
-import importlib
+import sys
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,8 @@ def install() -> None:
     ExperimentManager.read_hyperparameters = _read_hyperparameters  # type: ignore[method-assign]
     ExperimentManager.create_envs = _create_envs  # type: ignore[method-assign]
     ExperimentManager.objective = _objective  # type: ignore[method-assign]
-    for module in (rl_zoo3, utils, importlib.import_module("rl_zoo3.enjoy")):
+    # To import enjoy here would slow every command's start. If it is imported later, it finds ours.
+    for module in filter(None, (rl_zoo3, utils, sys.modules.get("rl_zoo3.enjoy"))):
         vars(module)["create_test_env"] = _create_test_env
 
 
