@@ -58,16 +58,13 @@ class Actor:
     def __init__(self, policy: Any) -> None:
         self.policy = policy
         self.device = policy.device
-        stock_cnn = is_stock(policy) and policy.features_extractor_class in (NatureCNN, CombinedExtractor)
         input_size = sum(_input_size(space) for space in by_key(policy.observation_space).values())
-        # A GPU idles between small chunks, but only a known network is sure to fit it with large ones.
-        max_inputs = MAX_CHUNK_INPUTS * (8 if stock_cnn and self.device.type == "cuda" else 1)
-        self.chunk_steps = int(np.clip(max_inputs // input_size, 16, MAX_CHUNK_STEPS))
-        # Convolutions run a fifth faster on this layout, but other people's code may view() its input.
-        self._channels_last = stock_cnn
+        self.chunk_steps = int(np.clip(MAX_CHUNK_INPUTS // input_size, 16, MAX_CHUNK_STEPS))
         if isinstance(policy.action_dist, StateDependentNoiseDistribution):
             # Otherwise the score ignores how the features move sigma.
             policy.action_dist.learn_features = True
+        # Convolutions run a fifth faster on this layout, but other people's code may view() its input.
+        self._channels_last = is_stock(policy) and policy.features_extractor_class in (NatureCNN, CombinedExtractor)
         # PPO samples through forward() and scores through evaluate_actions(), so subclasses override just those.
         methods = {"forward", "evaluate_actions", "get_distribution"}
         owner = next(cls for cls in type(policy).__mro__ if methods & set(vars(cls)))
