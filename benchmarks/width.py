@@ -141,14 +141,11 @@ def start(name):
 
 def main():
     def row(name, results, form):
-        return [
-            name,
-            *(
-                cell
-                for ours, peer in results
-                for cell in (form(ours), f"{ours / peer:.{1 if ours > 2 * peer else 2}f}x")
-            ),
-        ]
+        cells = [name]
+        for ours, peer in results:
+            digits = 1 if ours > 2 * peer else 2
+            cells += [form(ours), f"{ours / peer:.{digits}f}x"]
+        return cells
 
     rows = [
         row(name, run_all(training_with_its_threads, [(name, size) for size in SIZES]), "{:,.0f}".format)

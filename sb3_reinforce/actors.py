@@ -64,7 +64,8 @@ class Actor:
             # Otherwise the score ignores how the features move sigma.
             policy.action_dist.learn_features = True
         # Convolutions run a fifth faster on this layout, but other people's code may view() its input.
-        self._channels_last = is_stock(policy) and policy.features_extractor_class in (NatureCNN, CombinedExtractor)
+        extractors = NatureCNN, CombinedExtractor
+        self._channels_last = is_stock(type(policy)) and policy.features_extractor_class in extractors
         # PPO samples through forward() and scores through evaluate_actions(), so subclasses override just those.
         methods = {"forward", "evaluate_actions", "get_distribution"}
         owner = next(cls for cls in type(policy).__mro__ if methods & set(vars(cls)))

@@ -27,7 +27,7 @@ from sb3_reinforce.buffer import DictEpisodeBuffer, EpisodeBuffer
 from sb3_reinforce.callback_support import ProgressBar
 from sb3_reinforce.collection import Collector
 from sb3_reinforce.distributed import Ranks, TorchRanks
-from sb3_reinforce.policies import POLICY_ALIASES
+from sb3_reinforce.policies import is_stock
 from sb3_reinforce.spaces import check_spaces
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import tune_adam
@@ -79,7 +79,7 @@ class AssembledAlgorithm(OnPolicyAlgorithm):
     def _build_policy(self) -> Any:
         sde: Any = {} if issubclass(self.policy_class, MaskableActorCriticPolicy) else {"use_sde": self.use_sde}
         build = partial(self.policy_class, self.observation_space, self.action_space, self.lr_schedule, **sde)
-        if not (self._weights_follow and self.policy_class in POLICY_ALIASES.values()):
+        if not (self._weights_follow and is_stock(self.policy_class)):
             return build(**self.policy_kwargs)
         # Orthogonal initialisation would be half of the time that a large MLP takes to load.
         policy = build(**{**self.policy_kwargs, "ortho_init": False})

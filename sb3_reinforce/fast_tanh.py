@@ -38,7 +38,7 @@ def tanh(inputs: th.Tensor) -> th.Tensor:
 def fast_tanh(policy: Any) -> Iterator[None]:
     """For this block, the plain ``Tanh`` layers of a stock policy's MLP use ``tanh``."""
     layers = []
-    if th.get_num_threads() <= MAX_THREADS and is_stock(policy) and type(policy.mlp_extractor) is MlpExtractor:
+    if th.get_num_threads() <= MAX_THREADS and is_stock(type(policy)) and type(policy.mlp_extractor) is MlpExtractor:
         layers = [
             layer
             for net in policy.mlp_extractor.children()

@@ -44,9 +44,9 @@ POLICY_ALIASES: dict[str, type[sb3.BasePolicy]] = {
 }
 
 
-def is_stock(policy: object) -> bool:
-    """Whether its class is one of those above, and not a subclass."""
-    return type(policy) in POLICY_ALIASES.values()
+def is_stock(policy_class: type) -> bool:
+    """Whether it is one of those above, and not a subclass."""
+    return policy_class in POLICY_ALIASES.values()
 
 
 def replaces_a_method(instance: object) -> bool:

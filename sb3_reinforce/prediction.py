@@ -10,7 +10,7 @@ from sb3_reinforce.policies import is_stock, replaces_a_method
 
 def predict(policy: Any, *arguments: Any) -> Any:
     """``policy.predict(*arguments)``."""
-    if is_stock(policy) and not replaces_a_method(policy) and _is_in_eval_mode(policy):
+    if is_stock(type(policy)) and not replaces_a_method(policy) and _is_in_eval_mode(policy):
         return type(policy).predict(_KeepingItsMode(policy), *arguments)
     return policy.predict(*arguments)
 

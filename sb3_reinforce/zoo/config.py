@@ -1,7 +1,6 @@
 """Reads a config's values as people mean them. YAML takes ``1e-3`` and ``None`` for text."""
 
 import ast
-import inspect
 import re
 from typing import Any
 
@@ -9,7 +8,7 @@ from rl_zoo3.utils import linear_schedule
 
 from sb3_reinforce import requirements as require
 from sb3_reinforce.baselines import BASELINES
-from sb3_reinforce.options import OPTIONS
+from sb3_reinforce.options import OPTIONS, parameters_of
 from sb3_reinforce.reinforce import DEFAULT_TIMESTEPS
 from sb3_reinforce.updates import UPDATES
 
@@ -28,7 +27,8 @@ def clean(entry: dict[str, Any], overridden: dict[str, Any]) -> dict[str, Any]:
         name, choice = f"{option}_kwargs", entry.get(option)
         if option in overridden and name not in overridden and choice in classes:
             # The preset's arguments were meant for the preset's choice.
-            accepted = inspect.signature(classes[choice]).parameters  # type: ignore[index]
+            chosen: type = classes[choice]  # type: ignore[index]
+            accepted = parameters_of(chosen)
             entry[name] = {key: value for key, value in (entry.get(name) or {}).items() if key in accepted}
     made_linear = overridden.get("policy") == "LinearPolicy" and "policy_kwargs" not in overridden
     if made_linear and isinstance(entry.get("policy_kwargs"), dict):
