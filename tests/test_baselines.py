@@ -12,6 +12,7 @@ from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.distributed import Ranks
 from tests.envs import IMAGE, Bandit, Noise, Scripted, box
 from tests.helpers import Hooks, flat, sgd_model, shake, split
+from tests.user_baselines import Median
 
 
 def predictions(env, n_batches, **options):
@@ -151,17 +152,6 @@ def test_the_linear_baseline_takes_wide_observations():
     model = REINFORCE("MlpPolicy", Noise(box(700)), n_steps=20, seed=0).learn(60)
     assert model.fitted_baseline.samples[0][0].shape[1] == 512
     assert np.ptp(model.rollout_buffer.values) > 0
-
-
-class Median(Baseline):
-    def __init__(self, start=0.0):
-        self.value = start
-
-    def predict(self, episodes):
-        return np.full(episodes.n_steps, self.value)
-
-    def fit(self, episodes):
-        self.value = np.median(episodes.returns)
 
 
 @pytest.mark.parametrize(

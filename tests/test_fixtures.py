@@ -1,6 +1,7 @@
 """Files of every format version load whole and go on training. Run this module to add the current version's."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.testing import assert_allclose
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_reinforce import REINFORCE, Episodes
+from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.checkpoint import FORMAT_VERSION
 from tests.envs import Masked, Noise, box
+from tests.user_baselines import KeepsEpisodes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"net_arch": [4]}
@@ -29,6 +32,10 @@ MODELS = {
     "lstm": dict(
         policy="MlpLstmPolicy", baseline="value", update="natural", policy_kwargs={**SMALL, "lstm_hidden_size": 3}
     ),
+    # These pickle the package's own classes.
+    **{f"{name}_class".lower(): dict(policy="LinearPolicy", baseline=cls) for name, cls in BASELINES.items()},
+    **{f"{name}_instance".lower(): dict(policy="LinearPolicy", baseline=cls()) for name, cls in BASELINES.items()},
+    "keeps_episodes": dict(policy="LinearPolicy", baseline=KeepsEpisodes),
 }
 OBSERVATIONS = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
 
@@ -48,7 +55,10 @@ def behaviour(model):
         np.array([5, 3]),
         model.gamma,
         model.estimator,
+        groups=np.arange(2),
+        statistics=[({"r": 1.0}, None)] * 2,
     )
+    episodes.references = replace(episodes, rewards=np.cos(np.arange(8.0)))
     values = model.fitted_baseline.predict(episodes)
     model._setup_learn(1, reset_num_timesteps=False)
     model.rollout_buffer.fill(episodes, values, model.actor.log_probs)
@@ -73,8 +83,10 @@ def test_the_current_version_has_fixtures():
 
 if __name__ == "__main__":
     folder = FIXTURES / f"v{FORMAT_VERSION}"
-    folder.mkdir(parents=True)  # fails if it exists: fixtures are never rewritten
+    folder.mkdir(parents=True, exist_ok=True)
     for name, options in MODELS.items():
+        if (folder / f"{name}.zip").exists():  # fixtures are never rewritten
+            continue
         model = REINFORCE(env=make_env(name), n_steps=10, seed=0, **options).learn(50)
         model.save(folder / name)
         (folder / f"{name}.json").write_text(json.dumps(behaviour(model)) + "\n")

@@ -17,7 +17,7 @@ from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.updates import UPDATES
 from tests.envs import Masked, Noise, box
 from tests.helpers import Hooks, weights
-from tests.test_baselines import Median
+from tests.user_baselines import Median
 
 RUNS = {
     **{

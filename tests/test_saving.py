@@ -22,7 +22,7 @@ from sb3_reinforce import REINFORCE, Baseline
 from sb3_reinforce.baselines import BASELINES
 from tests.envs import Noise, box
 from tests.helpers import weights
-from tests.test_baselines import Median
+from tests.user_baselines import Median
 
 
 def trained(**options):

@@ -15,8 +15,8 @@ from sb3_reinforce.observations import take
 from sb3_reinforce.threads import one_thread
 from tests.envs import IMAGE, Masked, Noise, box
 from tests.helpers import Hooks, one_update, shake, weights
-from tests.test_baselines import Median
 from tests.test_samplers import CASES
+from tests.user_baselines import Median
 
 
 def test_tanh_and_its_two_derivatives():
