@@ -11,6 +11,26 @@ def box(*shape):
     return spaces.Box(-1, 1, shape)
 
 
+class Lognormal(gym.Wrapper):
+    """CartPole's physics, with episodes whose lengths are lognormal with sigma 1.5, whatever the pole does."""
+
+    def __init__(self, median=50):
+        super().__init__(gym.make("CartPole-v1").unwrapped)
+        self.median = median
+
+    def reset(self, **kwargs):
+        result = super().reset(**kwargs)
+        self.steps_left = min(1 + int(self.median * self.np_random.lognormal(sigma=1.5)), 100_000)
+        return result
+
+    def step(self, action):
+        observation, reward, fell, _, info = self.env.step(action)
+        if fell:
+            observation, _ = self.env.reset()
+        self.steps_left -= 1
+        return observation, reward - fell, self.steps_left == 0, False, info
+
+
 class Cheap(gym.Env):
     def __init__(self, observation_space=None, action_space=None, length=50):
         self.observation_space, self.action_space = observation_space or box(8), action_space or spaces.Discrete(4)

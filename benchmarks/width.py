@@ -1,11 +1,8 @@
-"""Every option, space and call, on a small and a large input, against its SB3 counterpart."""
+"""Every option and space, on a small and a large input, against its SB3 counterpart."""
 
-import compileall
 import multiprocessing
 import os
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -15,10 +12,9 @@ from sb3_contrib import TRPO
 from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-from benchmarks.common import ROOT, publish, run_all
+from benchmarks.common import publish, run_all
 from benchmarks.envs import Cheap, box
 from benchmarks.timing import learning, rates
 from sb3_reinforce import REINFORCE
@@ -101,64 +97,15 @@ def training_with_its_threads(name, size):
         return pool.submit(training, name, size).result()
 
 
-def call(name, size):
-    def work(algorithm, folder):
-        model, path = build(algorithm, size), f"{folder}/{algorithm.__name__}"
-        model.learn(8 * model.n_steps * model.n_envs)  # the baseline's memory is then full
-        observations = model.env.reset()
-        model.save(path)
-        action = {
-            "predict": lambda: model.predict(observations),
-            "evaluate_policy": lambda: evaluate_policy(model, model.env, 4),
-            "save": lambda: model.save(path),
-            "load": lambda: algorithm.load(path),
-            "construct": lambda: build(algorithm, size),
-        }[name]
-        return lambda: (action(), 1)[1]
-
-    with tempfile.TemporaryDirectory() as folder:
-        found = rates({algorithm: work(algorithm, folder) for algorithm in (REINFORCE, A2C)}, 0.05, turns=21)
-    return found[REINFORCE], found[A2C]
-
-
-STARTS = {
-    "import, against sb3_contrib": (["-c", "import sb3_reinforce"], ["-c", "import sb3_contrib"]),
-    "the command's start, against the Zoo's": (
-        ["-m", "sb3_reinforce.zoo", "train", "--help"],
-        ["-m", "rl_zoo3.train", "--help"],
-    ),
-}
-
-
-def start(name):
-    def work(arguments):
-        return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=ROOT).returncode + 1
-
-    compileall.compile_dir(ROOT / "sb3_reinforce", quiet=1)  # as pip has done for the others
-    contestants = {side: partial(work, arguments) for side, arguments in enumerate(STARTS[name])}
-    return tuple(rates(contestants, seconds=0.01, turns=11).values())
-
-
 def main():
-    def row(name, results, form):
+    def row(name, results):
         cells = [name]
         for ours, peer in results:
             digits = 1 if ours > 2 * peer else 2
-            cells += [form(ours), f"{ours / peer:.{digits}f}x"]
+            cells += [f"{ours:,.0f}", f"{ours / peer:.{digits}f}x"]
         return cells
 
     rows = [
-        row(name, run_all(training_with_its_threads, [(name, size) for size in SIZES]), "{:,.0f}".format)
-        for name in [*OPTIONS, *SETUPS]
+        row(name, run_all(training_with_its_threads, [(name, size) for size in SIZES])) for name in [*OPTIONS, *SETUPS]
     ]
     publish("width", ["setting", "small", "times SB3", "large", "times SB3"], rows)
-
-    def milliseconds(rate):
-        return (
-            f"{1000 / rate:,.4g} ms" if rate < 1 else f"{1000 / rate:.2g} ms" if rate > 100 else f"{1000 / rate:.0f} ms"
-        )
-
-    calls = ("predict", "evaluate_policy", "save", "load", "construct")
-    rows = [row(name, run_all(call, [(name, size) for size in SIZES]), milliseconds) for name in calls]
-    rows += [[*row(name, run_all(start, [(name,)]), milliseconds), "", ""] for name in STARTS]
-    publish("width-calls", ["call", "small", "speed against SB3", "large", "speed against SB3"], rows)

@@ -13,15 +13,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_reinforce import argument_checks as check
 from sb3_reinforce import options
-from sb3_reinforce import requirements as require
-from sb3_reinforce.actors import Actor
 from sb3_reinforce.baselines import Baseline, ValueBaseline
-from sb3_reinforce.budget import Budget
-from sb3_reinforce.collection import Collector
+from sb3_reinforce.collecting.collector import Collector
+from sb3_reinforce.collecting.plan import Plan
+from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.gradients import episode_gradients
+from sb3_reinforce.loss import Loss, episode_gradients
+from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.reinforce import REINFORCE
 from sb3_reinforce.returns import ESTIMATORS
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_CACHED_NUMBERS = 2**23  # beyond this, gradients are computed twice rather than kept
+USUAL_BASELINES = (None, "mean", "time", "leave_one_out", "optimal", "linear", "value")
 N_FITTING_BATCHES = 4
 CRITIC_PASSES = 8  # a new critic needs more steps than one pass gives
 
@@ -68,13 +70,12 @@ def gradient_statistics(
     :param env: Where to sample. The training env by default.
     :param seed: Selects the sample.
     """
-    model._refresh_parts()
     baseline = deepcopy(model.fitted_baseline)
     baseline.actor, baseline.ranks = model.actor, Ranks()
     size = baseline.group_size or 1
-    require.count("n_episodes", n_episodes, least=3 * size)
-    budget = Budget(0, -(-n_episodes // size) * size, baseline.group_size, baseline.greedy_reference)
-    return _measure(model.actor, _sample(model, budget, env, (seed,)), baseline)
+    check.count("n_episodes", n_episodes, least=3 * size)
+    plan = Plan(model.options, -(-n_episodes // size) * size, baseline.group_size, baseline.greedy_reference)
+    return _measure(model.actor, _sample(model, plan, env, (seed,)), baseline)
 
 
 @dataclass(frozen=True)
@@ -95,22 +96,13 @@ class Comparison:
         """Draw the variances with their intervals. Needs the ``[plot]`` extra."""
         from sb3_reinforce.plotting import plot_estimates
 
-        return plot_estimates(
-            {key: result.variance for key, result in self.results.items()}, "variance of one episode's gradient", ax
-        )
+        variances = {key: result.variance for key, result in self.results.items()}
+        return plot_estimates(variances, "variance of one episode's gradient", ax)
 
 
 def compare_baselines(
     model: REINFORCE,
-    baselines: Sequence[str | Baseline | type[Baseline] | None] = (
-        None,
-        "mean",
-        "time",
-        "leave_one_out",
-        "optimal",
-        "linear",
-        "value",
-    ),
+    baselines: Sequence[str | Baseline | type[Baseline] | None] = USUAL_BASELINES,
     estimators: Sequence[str] = ESTIMATORS,
     n_episodes: int = 100,
     env: GymEnv | None = None,
@@ -127,36 +119,34 @@ def compare_baselines(
     :param env: Where to sample; the training env by default.
     :param seed: Selects the sample.
     """
-    model._refresh_parts()
-    require.count("n_episodes", n_episodes, least=N_FITTING_BATCHES)
+    check.count("n_episodes", n_episodes, least=N_FITTING_BATCHES)
     for estimator in estimators:
-        require.choice("estimator", estimator, ESTIMATORS)
+        check.choice("estimator", estimator, ESTIMATORS)
     named: dict[str, Baseline] = {}
     for choice in baselines:
         options.check_baseline(choice)
         baseline = options.make_baseline(choice, None)
-        require.that(
-            (baseline.group_size or 1) == 1, "group_size", "1 for baselines to share episodes", baseline.group_size
-        )
+        size = baseline.group_size or 1
+        check.that(size == 1, "group_size", "1 for baselines to share episodes", size)
         name = type(baseline).__name__ if options.is_custom(choice) else str(choice)
         named[f"{name} #{len(named) + 1}" if name in named else name] = baseline
 
     greedy = any(baseline.greedy_reference for baseline in named.values())
     scored, *fitting = (
-        _sample(model, Budget(0, count, 1 if greedy else None, greedy), env, (seed, part))
+        _sample(model, Plan(model.options, count, 1 if greedy else None, greedy), env, (seed, part))
         for part, count in enumerate([n_episodes, *[n_episodes // N_FITTING_BATCHES] * N_FITTING_BATCHES], 1)
     )
     results = {}
     critic = {parameter: parameter.detach().clone() for parameter in model.actor.critic_parameters}
     for estimator in estimators:
-        batches = [_under(estimator, batch) for batch in fitting]
+        batches = [_with_estimator(estimator, batch) for batch in fitting]
         for name, template in named.items():
             baseline = deepcopy(template)
             baseline.bind(model.actor, Ranks())
             try:
                 for batch in batches * (CRITIC_PASSES if isinstance(baseline, ValueBaseline) else 1):
                     baseline.fit(batch)
-                results[estimator, name] = _measure(model.actor, _under(estimator, scored), baseline)
+                results[estimator, name] = _measure(model.actor, _with_estimator(estimator, scored), baseline)
             finally:
                 for parameter, values in critic.items():
                     parameter.data.copy_(values)
@@ -175,27 +165,27 @@ class GradientStatisticsCallback(BaseCallback):
 
     def __init__(self, every: int = 50, n_episodes: int = 50, env: GymEnv | None = None) -> None:
         super().__init__()
-        require.count("every", every)
+        check.count("every", every)
         self.every, self.n_episodes, self.env = every, n_episodes, env
 
     def _on_step(self) -> bool:
         return True
 
     def _on_rollout_end(self) -> None:
-        if self.model._n_updates % self.every == 0:
+        if (self.model.n_batches - 1) % self.every == 0:
             for name, estimate in vars(gradient_statistics(self.model, self.n_episodes, self.env)).items():
                 for suffix, number in zip(("", "_low", "_high"), estimate, strict=True):
                     self.logger.record(f"gradient/{name}{suffix}", number)
 
 
-def _sample(model: REINFORCE, budget: Budget, env: Any, stream: tuple[int, ...]) -> Episodes:
+def _sample(model: REINFORCE, plan: Plan, env: Any, stream: tuple[int, ...]) -> Episodes:
     env = model.env if env is None else env
     if env is None:
         raise ValueError("This model has no env to sample in. Pass env=.")
-    env = model._wrap_env(env)
+    env = as_vec_env(env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
-    rng = np.random.default_rng([int(model._batch_rng().integers(2**63)), *stream])
-    collector = Collector(*model._collector_settings(env))
+    rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=stream))
+    collector = Collector(env, model.actor, model.use_masking)
     collector.learns = False
     normalizer = unwrap_vec_normalize(env)
     was_training = normalizer and normalizer.training
@@ -203,7 +193,7 @@ def _sample(model: REINFORCE, budget: Budget, env: Any, stream: tuple[int, ...])
         if normalizer:
             normalizer.training = False
         with collector.attach(callbacks=False):
-            episodes = collector.collect(budget, rng, model._seeded, lambda *_: True, model.gamma, model.estimator)
+            episodes = collector.collect(plan, rng, model.seed is not None, lambda *_: True)
     finally:
         if normalizer:
             normalizer.training = bool(was_training)
@@ -211,23 +201,22 @@ def _sample(model: REINFORCE, budget: Budget, env: Any, stream: tuple[int, ...])
     return episodes
 
 
-def _under(estimator: str, episodes: Episodes) -> Episodes:
-    return replace(
-        episodes, estimator=estimator, references=episodes.references and _under(estimator, episodes.references)
-    )
+def _with_estimator(estimator: str, episodes: Episodes) -> Episodes:
+    references = episodes.references and _with_estimator(estimator, episodes.references)
+    return replace(episodes, estimator=estimator, references=references)
 
 
 def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientStatistics:
-    weights = episodes.step_weights * (episodes.returns - baseline.checked_prediction(episodes))
+    loss = Loss(episodes, episodes.returns - baseline.checked_prediction(episodes))
     size = baseline.group_size or 1
     n = episodes.n_episodes // size
 
     def gradients() -> Iterator[th.Tensor]:
         """Episodes of a group depend on each other, so the independent samples are the groups' means."""
-        each = episode_gradients(actor, episodes, weights)
+        each = episode_gradients(actor, loss)
         return (sum(gradient.double() for (gradient,) in islice(each, size)) / size for _ in range(n))  # type: ignore[misc]
 
-    cached = list(gradients()) if n * sum(p.numel() for p in actor.parameters) <= MAX_CACHED_NUMBERS else None
+    cached = list(gradients()) if n * actor.n_weights <= MAX_CACHED_NUMBERS else None
     mean: Any = sum(cached or gradients()) / n
     deviations = (gradient - mean for gradient in cached or gradients())
     squares, along = np.array([(float(d @ d), float(d @ mean)) for d in deviations]).T
@@ -235,7 +224,9 @@ def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientSt
 
 
 def _jackknife(mean_square: float, squares: np.ndarray, along: np.ndarray, group_size: int) -> GradientStatistics:
-    """From |m|^2 and each sample's |g - m|^2 and (g - m) . m, which are enough to leave any one sample out."""
+    """Statistics with jackknife intervals. For the mean gradient m and each sample g, the arguments are |m|^2,
+    |g - m|^2 and (g - m) . m, from which the statistics without any one sample follow.
+    """
     n = len(squares)
     variance = squares.sum() / (n - 1)
     variances = (squares.sum() - squares * n / (n - 1)) / (n - 2)
@@ -251,9 +242,8 @@ def _jackknife(mean_square: float, squares: np.ndarray, along: np.ndarray, group
         spread = 1.0
     else:
         ratio = signal / variance
-        ratios = (
-            np.maximum(ratio + margin((signals - ratio * variances) / variance) * np.array([0, -1, 1]), 0) / group_size
-        )
+        error = margin((signals - ratio * variances) / variance)
+        ratios = np.maximum([ratio, ratio - error, ratio + error], 0) / group_size
         spread = np.exp(margin(variances / variance))  # a variance's errors are skewed, so they are taken as factors
     with np.errstate(divide="ignore"):
         return GradientStatistics(

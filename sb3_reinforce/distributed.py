@@ -1,4 +1,4 @@
-"""The seam between one process and many: sums and gathers over the ranks of ``torch.distributed``."""
+"""Sums and gathers over the processes (ranks) that train one model, so that other code is the same for one or many."""
 
 import atexit
 import os
@@ -40,7 +40,7 @@ class Ranks:
         """Each number, summed over the ranks."""
         return self.sum(th.tensor(numbers, dtype=th.float64)).tolist()
 
-    def moments(self, values: np.ndarray) -> tuple[float, float]:
+    def mean_and_std(self, values: np.ndarray) -> tuple[float, float]:
         """The mean and standard deviation of all ranks' values."""
         count, total = self.total(len(values), values.sum())
         (squares,) = self.total(np.square(values - total / count).sum())
@@ -73,7 +73,7 @@ class TorchRanks(Ranks):
 
     def _close(self) -> None:
         if self._group is not None and dist.is_initialized():
-            with suppress(ValueError):  # it went with an earlier default group
+            with suppress(ValueError):  # it was destroyed together with the default group
                 dist.destroy_process_group(self._group)
         self._group = None
 
@@ -89,7 +89,7 @@ class TorchRanks(Ranks):
 
     @property
     def group(self) -> Any:
-        """Ours alone, so that closing it leaves the user's groups open. Its small messages go through gloo."""
+        """A process group of our own, so that closing it leaves the user's groups open."""
         if self._group is None:
             self._group = dist.new_group(backend=self._backend)
         return self._group

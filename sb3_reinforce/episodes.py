@@ -1,6 +1,5 @@
 """A batch of whole episodes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -37,7 +36,7 @@ class Episodes:
     groups: np.ndarray | None = None
     references: "Episodes | None" = None
     final_values: np.ndarray | None = None
-    statistics: Sequence[tuple[dict | None, bool | None]] = field(default_factory=list)
+    statistics: list[tuple[dict | None, bool | None]] = field(default_factory=list)
 
     @property
     def n_episodes(self) -> int:

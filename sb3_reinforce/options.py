@@ -1,167 +1,169 @@
-"""Checks a model's options, alone and in combination, and builds the parts that they name."""
+"""A model's options as one validated value, and the rules for overriding them."""
 
 import inspect
 from collections.abc import Mapping
 from copy import deepcopy
-from functools import lru_cache
+from dataclasses import dataclass, fields, replace
+from types import MappingProxyType
 from typing import Any
 
-from gymnasium import spaces
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from stable_baselines3.common.vec_env import VecFrameStack, is_vecenv_wrapped
+from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_reinforce import requirements as require
-from sb3_reinforce.actors import Actor
+from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines import BASELINES, Baseline
-from sb3_reinforce.observations import by_key
-from sb3_reinforce.policies import POLICY_ALIASES
+from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.returns import ESTIMATORS
-from sb3_reinforce.updates import UPDATES, Update
-from sb3_reinforce.vec_env import has_reset_steps
-
-# What REINFORCE saves apart from SB3's data, so that another algorithm does not adopt it with the weights.
-OPTIONS = (
-    "learning_rate",
-    "n_steps",
-    "n_episodes",
-    "estimator",
-    "baseline",
-    "baseline_kwargs",
-    "update",
-    "update_kwargs",
-    "average_over",
-    "normalize_advantage",
-    "bootstrap_truncated",
-    "max_episode_steps",
-    "ent_coef",
-    "max_grad_norm",
-)
+from sb3_reinforce.updates import UPDATES, UpdateRule
 
 
-def check_values(settings: Mapping[str, Any]) -> None:
-    for name in ("learning_rate", "ent_coef"):
-        require.schedule(name, settings[name])
-    for name in ("n_steps", "max_episode_steps"):
-        require.count(name, settings[name])
-    for name in ("normalize_advantage", "bootstrap_truncated", "use_sde", "distributed"):
-        require.flag(name, settings[name])
-    for name in ("baseline_kwargs", "update_kwargs", "policy_kwargs"):
-        require.that(isinstance(settings[name], Mapping | None), name, "a dict or None", settings[name])
-    if settings["n_episodes"] is not None:
-        require.count("n_episodes", settings["n_episodes"])
-    if settings["max_grad_norm"] is not None:
-        limit = settings["max_grad_norm"]
-        require.that(require.is_number(limit) and limit > 0, "max_grad_norm", "a number above 0, or None", limit)
-    if settings["seed"] is not None:
-        require.count("seed", settings["seed"], least=0)
-    require.fraction("gamma", settings["gamma"])
-    require.choice("estimator", settings["estimator"], ESTIMATORS)
-    require.choice("update", settings["update"], UPDATES)
-    require.choice("average_over", settings["average_over"], ("episodes", "steps"))
-    check_baseline(settings["baseline"])
+@dataclass(frozen=True, eq=False)
+class Options:
+    """The arguments of ``REINFORCE`` that can change between two batches. Its docstring explains each."""
+
+    learning_rate: float | Schedule
+    n_steps: int
+    n_episodes: int | None
+    gamma: float
+    estimator: str
+    baseline: str | Baseline | type[Baseline] | None
+    baseline_kwargs: Mapping[str, Any] | None
+    update: str
+    update_kwargs: Mapping[str, Any] | None
+    average_over: str
+    normalize_advantage: bool
+    bootstrap_truncated: bool
+    max_episode_steps: int
+    ent_coef: float | Schedule
+    max_grad_norm: float | None
+
+    def __post_init__(self) -> None:
+        check.schedule("learning_rate", self.learning_rate)
+        check.count("n_steps", self.n_steps)
+        if self.n_episodes is not None:
+            check.count("n_episodes", self.n_episodes)
+        check.fraction("gamma", self.gamma)
+        check.choice("estimator", self.estimator, ESTIMATORS)
+        check_baseline(self.baseline)
+        check.choice("update", self.update, UPDATES)
+        for name in ("baseline_kwargs", "update_kwargs"):
+            check.mapping(name, kwargs := vars(self)[name])
+            vars(self)[name] = None if kwargs is None else dict(kwargs)  # a copy, which the caller cannot edit
+        check.choice("average_over", self.average_over, ("episodes", "steps"))
+        check.flag("normalize_advantage", self.normalize_advantage)
+        check.flag("bootstrap_truncated", self.bootstrap_truncated)
+        check.count("max_episode_steps", self.max_episode_steps)
+        check.schedule("ent_coef", self.ent_coef)
+        limit = self.max_grad_norm
+        check.that(limit is None or (check.is_number(limit) and limit > 0), "max_grad_norm", "above 0, or None", limit)
+
+    @classmethod
+    def among(cls, settings: Mapping[str, Any]) -> "Options":
+        """From settings that may hold other things too."""
+        return cls(**{name: settings[name] for name in OPTION_NAMES})
+
+    def overridden(self, changes: Mapping[str, Any]) -> "Options":
+        return replace(self, **overridden(vars(self), changes))
+
+    def has_baseline_of(self, other: "Options") -> bool:
+        if is_custom(self.baseline) or is_custom(other.baseline):
+            return self.baseline is other.baseline and not self.baseline_kwargs
+        return (self.baseline, self.baseline_kwargs or {}) == (other.baseline, other.baseline_kwargs or {})
+
+    def check_combinations(self, baseline: Baseline, actor: Actor, own_optimizer: bool, n_ranks: int) -> None:
+        """The one list of options that make no sense together."""
+        n_episodes, group_size = self.n_episodes, baseline.group_size or 1
+        if self.bootstrap_truncated and self.estimator == "trajectory":
+            raise ValueError(
+                'bootstrap_truncated needs a critic of the rewards to go, which estimator="trajectory" does not '
+                'train. Use estimator="discounted", which has the same expectation.'
+            )
+        if n_episodes == 1 and baseline.compares_episodes and not baseline.greedy_reference:
+            raise ValueError("This baseline compares each episode with others, so n_episodes must be 2 or more.")
+        if n_episodes and n_episodes % group_size:
+            raise ValueError(f"n_episodes={n_episodes} must be a multiple of the baseline's group_size={group_size}.")
+        if n_episodes and n_episodes < group_size * n_ranks:
+            raise ValueError(
+                f"n_episodes={n_episodes} is the total over {n_ranks} ranks, and each needs at least {group_size}."
+            )
+        if baseline.greedy_reference and baseline.group_size is None:
+            raise ValueError("A baseline with greedy_reference needs a group_size: the episodes per reference.")
+        if self.update != "gradient" and own_optimizer:
+            raise ValueError(
+                f'update="{self.update}" takes its own steps and would ignore optimizer_class. Use update="gradient".'
+            )
+        if self.update == "williams" and actor.uses_sde:
+            raise ValueError('update="williams" needs one sigma, but with use_sde sigma depends on the state.')
+        if self.update == "natural" and actor.hides_distribution:
+            raise ValueError(
+                f'update="natural" needs the action distribution, so {type(actor.policy).__name__}, which overrides '
+                "forward() or evaluate_actions(), must override get_distribution() as well."
+            )
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def option(name: str) -> Any:
+    """An attribute of a model that reads one of its options, and overrides it when assigned."""
+
+    def read(model: Any) -> Any:
+        value = getattr(model.options, name)
+        # An edit in place would have no effect, so dicts are read-only.
+        return MappingProxyType(value) if isinstance(value, dict) else value
+
+    def assign(model: Any, value: Any) -> None:
+        model.options = model.options.overridden({name: value})
+
+    return property(read, assign)
+
+
+def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments with these changes, less the old ones that would defeat or contradict them.
+
+    These are the rules for assignment, for ``load``, and for the Zoo's command line and search.
+    """
+    result = dict(settings)
+    if "n_steps" in changes:
+        result["n_episodes"] = None
+    for name in ("baseline", "update"):
+        old, new = settings.get(name, "unknown"), changes.get(name)
+        if name in changes and not (new is old or (isinstance(new, str) and new == old)):
+            result[f"{name}_kwargs"] = None
+    if isinstance(settings.get("policy_kwargs"), Mapping):
+        if changes.get("update", "gradient") != "gradient":
+            result["policy_kwargs"] = without_optimizer(result["policy_kwargs"])
+        if changes.get("policy") == "LinearPolicy":
+            result["policy_kwargs"] = {key: item for key, item in result["policy_kwargs"].items() if key != "net_arch"}
+    return {**result, **changes}
+
+
+def without_optimizer(policy_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (policy_kwargs or {}).items() if not key.startswith("optimizer_")}
+
+
+def is_custom(baseline: Any) -> bool:
+    """Whether a baseline is given as a class or an instance, and not by name."""
+    return isinstance(baseline, Baseline) or (isinstance(baseline, type) and issubclass(baseline, Baseline))
 
 
 def check_baseline(baseline: Any) -> None:
     if not is_custom(baseline):
-        require.choice("baseline", baseline, BASELINES, ", or a Baseline")
-
-
-def check_combinations(settings: Mapping[str, Any], baseline: Baseline, n_ranks: int) -> None:
-    """The one list of options that make no sense together."""
-    policy_class, env, n_episodes = settings["policy_class"], settings["env"], settings["n_episodes"]
-    update, group_size = settings["update"], baseline.group_size or 1
-    maskable = issubclass(policy_class, MaskableActorCriticPolicy)
-    single_input = policy_class in [cls for name, cls in POLICY_ALIASES.items() if "Mlp" in name or "Cnn" in name]
-    refusals = [
-        (
-            settings["bootstrap_truncated"] and settings["estimator"] == "trajectory",
-            'bootstrap_truncated needs a critic of the rewards to go, which estimator="trajectory" does not train. '
-            'Use estimator="discounted", which has the same expectation.',
-        ),
-        (
-            n_episodes == 1 and baseline.compares_episodes and not baseline.greedy_reference,
-            "This baseline compares each episode with others, so n_episodes must be 2 or more.",
-        ),
-        (
-            n_episodes and n_episodes % group_size,
-            f"n_episodes={n_episodes} must be a multiple of the baseline's group_size={group_size}.",
-        ),
-        (
-            n_episodes and n_episodes < group_size * n_ranks,
-            f"n_episodes={n_episodes} is the total over {n_ranks} ranks, and each needs at least {group_size}.",
-        ),
-        (
-            baseline.greedy_reference and baseline.group_size is None,
-            "A baseline with greedy_reference needs a group_size: the number of episodes per reference.",
-        ),
-        (
-            update != "gradient" and "optimizer_class" in settings["policy_kwargs"],
-            f'update="{update}" takes its own steps and would ignore optimizer_class. Use update="gradient".',
-        ),
-        (
-            update == "williams" and settings["use_sde"],
-            'update="williams" scales its steps by one sigma, but with use_sde sigma depends on the state.',
-        ),
-        (
-            settings["use_sde"] and not isinstance(settings["action_space"], spaces.Box),
-            "use_sde needs continuous (Box) actions.",
-        ),
-        (
-            maskable and isinstance(settings["action_space"], spaces.Box),
-            "A maskable policy needs discrete actions, but the action space is a Box.",
-        ),
-        (
-            single_input
-            and isinstance(settings["observation_space"], spaces.Dict)
-            and "features_extractor_class" not in settings["policy_kwargs"],
-            "Dict observations need a MultiInput policy.",
-        ),
-        (
-            issubclass(policy_class, RecurrentActorCriticPolicy)
-            and any(isinstance(part, spaces.MultiDiscrete) for part in by_key(settings["observation_space"]).values())
-            and "features_extractor_class" not in settings["policy_kwargs"],
-            "sb3-contrib's LSTM policies cannot read MultiDiscrete observations. "
-            "Wrap the env in gymnasium.wrappers.FlattenObservation.",
-        ),
-        (
-            env is not None and has_reset_steps(env) and is_vecenv_wrapped(env, VecFrameStack),
-            "VecFrameStack would stack this vector env's reset step into the next episode. "
-            'Build the env with autoreset_mode="SameStep", or let it stack its own frames.',
-        ),
-    ]
-    for refused, reason in refusals:
-        if refused:
-            raise ValueError(reason)
-
-
-def is_custom(baseline: Any) -> bool:
-    return isinstance(baseline, Baseline) or (isinstance(baseline, type) and issubclass(baseline, Baseline))
+        check.choice("baseline", baseline, BASELINES, ", or a Baseline")
 
 
 def make_baseline(baseline: Any, kwargs: Mapping[str, Any] | None) -> Baseline:
     if isinstance(baseline, Baseline):
-        require.that(not kwargs, "baseline_kwargs", "None when baseline is an instance", kwargs)
+        check.that(not kwargs, "baseline_kwargs", "None when baseline is an instance", kwargs)
         return deepcopy(baseline)  # two models never share one
     return _build(baseline if is_custom(baseline) else BASELINES[baseline], kwargs, f"baseline_kwargs for {baseline!r}")
 
 
-def make_update(update: str, kwargs: Mapping[str, Any] | None, actor: Actor) -> Update:
-    if update == "natural" and actor.opaque:
-        raise ValueError(
-            f'update="natural" needs the action distribution, so {type(actor.policy).__name__}, which overrides '
-            "forward() or evaluate_actions(), must override get_distribution() as well."
-        )
+def make_update_rule(update: str, kwargs: Mapping[str, Any] | None) -> UpdateRule:
     return _build(UPDATES[update], kwargs, f"update_kwargs for {update!r}")
 
 
-@lru_cache
-def parameters_of(cls: type) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(cls).parameters
-
-
 def _build(cls: type, kwargs: Mapping[str, Any] | None, owner: str) -> Any:
-    parameters = parameters_of(cls)
+    parameters = inspect.signature(cls).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        require.known_keywords(owner, kwargs or {}, parameters)
+        check.known_keywords(owner, kwargs or {}, parameters)
     return cls(**(kwargs or {}))

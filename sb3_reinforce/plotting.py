@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_reinforce import requirements as require
+from sb3_reinforce import argument_checks as check
 
 try:
     import pandas as pd
@@ -35,8 +35,8 @@ def plot_learning_curves(
     :param window: Each seed's returns are averaged over this many episodes.
     :param ax: Where to draw; a new figure by default.
     """
-    require.choice("x", x, ("steps", "episodes", "seconds"))
-    require.count("window", window)
+    check.choice("x", x, ("steps", "episodes", "seconds"))
+    check.count("window", window)
     curves = {label: [_read(folder, x, window) for folder in _seeds(label, folders)] for label, folders in runs.items()}
     return plot_curves(curves, x, "episode return", ax)
 

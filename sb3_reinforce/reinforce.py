@@ -1,38 +1,60 @@
-"""The algorithm: collect whole episodes, weigh each step's score, update."""
+"""The algorithm: collect whole episodes, compute the gradient of the loss, take a step, fit the baseline."""
 
-from math import ceil
+import inspect
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import count
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_reinforce import keywords, options, prediction, reporting
-from sb3_reinforce import requirements as require
-from sb3_reinforce.baselines import Baseline
-from sb3_reinforce.budget import Budget
-from sb3_reinforce.callback_support import StepLocals, does_nothing, step_hook
-from sb3_reinforce.gradients import Objective, policy_gradient
+from sb3_reinforce import argument_checks as check
+from sb3_reinforce.baselines import Baseline, ValueBaseline
+from sb3_reinforce.collecting.collector import Collector, StepHook
+from sb3_reinforce.collecting.plan import Plan, plan_batch
+from sb3_reinforce.collecting.wrapping import as_vec_env
+from sb3_reinforce.compat import keywords, logs, saved_file, saving
+from sb3_reinforce.compat.buffer import DictEpisodeBuffer, EpisodeBuffer
+from sb3_reinforce.compat.callbacks import ProgressBar, StepLocals, does_nothing, show_step
+from sb3_reinforce.compat.saved_file import Checkpoint, Location
+from sb3_reinforce.distributed import Ranks, TorchRanks
+from sb3_reinforce.loss import Loss, standardized
 from sb3_reinforce.observations import by_key
-from sb3_reinforce.persistence import SavableAlgorithm
-from sb3_reinforce.policies import POLICY_ALIASES
-from sb3_reinforce.updates import Step
+from sb3_reinforce.options import OPTION_NAMES, Options, is_custom, make_baseline, make_update_rule, option
+from sb3_reinforce.policies import numpy_sampler
+from sb3_reinforce.policies.actors import Actor, make_actor
+from sb3_reinforce.policies.named import POLICY_ALIASES
+from sb3_reinforce.policies.spaces import check_policy_fits
+from sb3_reinforce.threads import SMALL_UPDATE, one_thread
+from sb3_reinforce.updates import UpdateInputs
+from sb3_reinforce.updates.optimizer import tune_adam
 
 Self = TypeVar("Self", bound="REINFORCE")
 
 DEFAULT_TIMESTEPS = 300_000
+# torch initialises weights from its global generator, so threads must seed it and build their policies in turn.
+_BUILDING = threading.RLock()
 
 
-class REINFORCE(SavableAlgorithm):
+class REINFORCE(OnPolicyAlgorithm):
     """The Monte Carlo policy gradient of Williams (1992), from whole episodes.
 
-    Each update ascends ``sum(step_weight * (target - baseline) * log_prob) / n_episodes``.
+    Each update ascends ``sum(step_weight * (return - baseline) * log_prob) / n_episodes``.
+    The arguments from ``learning_rate`` to ``max_grad_norm`` are attributes too, and assigning one takes effect.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``,
         ``"Maskable{Mlp,Cnn,MultiInput}Policy"``, ``"{Mlp,Cnn,MultiInput}LstmPolicy"``, or a policy class.
@@ -65,6 +87,11 @@ class REINFORCE(SavableAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
+    rollout_buffer: EpisodeBuffer
+    actor: Actor
+    fitted_baseline: Baseline
+    _collector: Collector | None = None
+    _policy: Any = None  # until _setup_model has built it
 
     def __init__(
         self,
@@ -97,10 +124,14 @@ class REINFORCE(SavableAlgorithm):
         _init_setup_model: bool = True,
         **kwargs: Any,
     ) -> None:
-        require.known_keywords("REINFORCE", kwargs, [*keywords.BORROWED, *options.parameters_of(REINFORCE)])
+        arguments = locals()
+        check.known_keywords("REINFORCE", kwargs, [*keywords.OF_PPO_AND_A2C, *inspect.signature(REINFORCE).parameters])
         if not (isinstance(policy, type) and issubclass(policy, BasePolicy)):
-            require.choice("policy", policy, self.policy_aliases, ", or a policy class")
-        require.that(env is not None or not _init_setup_model, "env", "an env, a vector env or an env id", env)
+            check.choice("policy", policy, self.policy_aliases, ", or a policy class")
+        check.that(env is not None or not _init_setup_model, "env", "an env, a vector env or an env id", env)
+        check.mapping("policy_kwargs", policy_kwargs)
+        settings = keywords.adopt(arguments, kwargs)
+        self._options = options = Options.among(settings)
         super().__init__(
             policy,  # type: ignore[arg-type]
             env,  # type: ignore[arg-type]
@@ -115,28 +146,21 @@ class REINFORCE(SavableAlgorithm):
             sde_sample_freq=1,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
+            policy_kwargs=settings["policy_kwargs"],
             verbose=verbose,
             seed=seed,
             device=device,
             _init_setup_model=False,
         )
-        self.n_episodes = n_episodes
-        self.estimator = estimator
-        self.baseline, self.baseline_kwargs = baseline, baseline_kwargs
-        self.update, self.update_kwargs = update, update_kwargs
-        self.average_over = average_over
-        self.normalize_advantage = normalize_advantage
-        self.bootstrap_truncated = bootstrap_truncated
-        self.max_episode_steps = max_episode_steps
+        self._options = options  # SB3 has assigned n_steps, which overrides n_episodes
         self.distributed = distributed
+        self.use_masking = True
         self.typical_length = 0.0  # of the episodes of earlier batches
         self._auto_device = device == "auto"
-        self._use_masking = True
-        options.check_values(vars(self))
-        keywords.adopt(vars(self), kwargs)
         if _init_setup_model:
             self._setup_model()
+
+    # Learning
 
     def learn(
         self: Self,
@@ -158,11 +182,11 @@ class REINFORCE(SavableAlgorithm):
         :param progress_bar: Show a progress bar.
         :param use_masking: False to let a maskable policy ignore the env's masks.
         """
-        holds = require.is_number(total_timesteps) and total_timesteps >= 0
-        require.that(holds, "total_timesteps", "a number of 0 or more", total_timesteps)
+        holds = check.is_number(total_timesteps) and total_timesteps >= 0
+        check.that(holds, "total_timesteps", "a number of 0 or more", total_timesteps)
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= to load(), or call set_env().")
-        self._use_masking = use_masking
+        self.use_masking = use_masking
         with self._ranks.together():
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
@@ -171,7 +195,7 @@ class REINFORCE(SavableAlgorithm):
             with self._collector_for(self.env).attach(callbacks=not does_nothing(callback)):
                 callback.on_training_start(StepLocals(locals()), globals())
                 while self.num_timesteps < total_timesteps:
-                    # Schedules are read where the batch starts. Its end can lie beyond the total.
+                    # Schedules are read at the start of the batch, since its end can lie beyond the total.
                     self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                     callback.update_locals({"iteration": iteration})
                     if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
@@ -186,91 +210,66 @@ class REINFORCE(SavableAlgorithm):
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer with whole episodes, their returns and their advantages. False if a callback stopped that."""
-        self._refresh_parts()
-        collector = self._collector_for(env)
+        collector, ranks = self._collector_for(env), self._ranks
         with collector.attach(callbacks=not does_nothing(callback)):
             rollout_buffer.reset()
             callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
             callback.on_rollout_start()
-            budget, rng, start = self._budget(n_rollout_steps), self._batch_rng(), self.num_timesteps
+            self._plan, baseline = self._plan_batch(), self.fitted_baseline
+            rng, start = self._batch_rng(), self.num_timesteps
             self.n_batches += 1
-            on_step = step_hook(self, callback)
-            episodes = collector.collect(budget, rng, self._seeded, on_step, self.gamma, self.estimator)
+            episodes = collector.collect(self._plan, rng, self._seeded, self._step_hook(callback))
 
-            n_stopped, n_stepped = self._ranks.total(episodes is None, self.num_timesteps - start)
+            n_stopped, n_stepped = ranks.total(episodes is None, self.num_timesteps - start)
             self.num_timesteps = start + int(n_stepped)
-            collector.normalizer.pool(self._ranks)
+            collector.normalizer.pool(ranks)
             if episodes is None or n_stopped:
                 return False
-            reporting.record_rollout(self.logger, episodes, n_stepped, self._ranks)
-            self._update_info_buffer(
-                *reporting.summaries(episodes, self._stats_window_size, self.n_envs, rng, self._ranks)
-            )
+            logs.record_rollout(self.logger, episodes, n_stepped, ranks)
+            self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
             with self._threads_for_update():
-                rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction(episodes), self.actor.log_probs)
+                rollout_buffer.fill(episodes, baseline.checked_prediction(episodes), self.actor.log_probs)
             callback.on_rollout_end()
         return True
 
     def train(self) -> None:
-        """Make one update from what the buffer holds."""
-        buffer, ranks, progress = self.rollout_buffer, self._ranks, self._current_progress_remaining
-        episodes = buffer.episodes
-        episodes.returns, advantages = (np.asarray(x, np.float64).ravel() for x in (buffer.returns, buffer.advantages))
-        n_episodes, n_steps = ranks.total(episodes.n_episodes, episodes.n_steps)
-        if self.normalize_advantage and n_steps > 1:
-            mean, spread = ranks.moments(advantages)
-            advantages = (advantages - mean) / spread if spread > 1e-12 * abs(mean) else 0 * advantages
+        """Make one update from the batch in the buffer."""
+        options, ranks, progress = self.options, self._ranks, self._current_progress_remaining
 
-        weights = episodes.step_weights / self._divisor(n_episodes, n_steps)
-        ent_coef = FloatSchedule(self.ent_coef)(progress)
-        objective = Objective(episodes, weights * advantages, weights * ent_coef if ent_coef else None)
+        # The advantages are the returns less the baseline's predictions.
+        episodes, advantages = self.rollout_buffer.episodes_and_advantages()
+        if options.normalize_advantage:
+            advantages = standardized(advantages, ranks)
+
+        # The gradient of the loss.
+        n_episodes, n_steps = ranks.total(episodes.n_episodes, episodes.n_steps)
+        ent_coef = FloatSchedule(options.ent_coef)(progress)
+        loss = Loss(episodes, advantages, self._plan.divisor(n_episodes, n_steps), ent_coef)
         self.policy.set_training_mode(False)  # the mode in which the actions were sampled
-        gradient, score, entropy = policy_gradient(self.actor, objective)
+        gradient, policy_loss, entropy = loss.gradient(self.actor)
         gradient = ranks.sum(gradient)
-        score, entropy, total_return = ranks.total(score, entropy, episodes.returns.sum())
+        policy_loss, entropy, total_return = ranks.total(policy_loss, entropy, episodes.returns.sum())
         norm = gradient.norm().item()
         if not np.isfinite(norm + total_return):
             raise ValueError(
                 "The gradient is not finite, so no update was made. Look for enormous rewards or observations, or "
                 "for a NaN from the policy, the baseline or a callback."
             )
-        if self.max_grad_norm is not None and norm > self.max_grad_norm:
-            gradient *= self.max_grad_norm / norm
+        if options.max_grad_norm is not None and norm > options.max_grad_norm:
+            gradient *= options.max_grad_norm / norm
 
-        # Before the step, since a baseline may need the policy that sampled these episodes.
-        for learner in filter(None, (self.fitted_baseline, self._critic)):
-            learner.fit(episodes)
-        if self._n_updates == 1 and self.fitted_baseline.learns:
-            # The first gradient had no fitted baseline. Its size would haunt Adam's moments for hundreds of updates.
-            self.policy.optimizer.state.clear()
-        step = Step(self.actor, objective, gradient, self.lr_schedule(progress), progress, ranks)
-        figures = self._update_rule.apply(step)
-
+        # The step.
+        inputs = UpdateInputs(self.actor, loss, gradient, self.lr_schedule(progress), progress, ranks)
+        logged = self._update_rule.step(inputs)
         self._n_updates += 1
+
+        # Fitting comes last, because a baseline that had seen these episodes would have biased their gradient.
+        for baseline in filter(None, (self.fitted_baseline, self._critic)):
+            baseline.fit(episodes)
         self.typical_length = (n_steps / n_episodes + (self.typical_length or n_steps / n_episodes)) / 2
-        figures.update(policy_loss=-score, entropy=entropy / n_steps, grad_norm=norm)
-        reporting.record_update(self.logger, figures, step, buffer.values.ravel(), self._n_updates)
 
-    # Under n_steps, long episodes make their own count small. To divide by that count, or to compare each episode
-    # with the others, would be biased. Both use the count that earlier batches predict.
-
-    def _budget(self, n_steps: int) -> Budget:
-        """This rank's share of the next batch."""
-        baseline, n_episodes = self.fitted_baseline, self.n_episodes
-        size = baseline.group_size or 1
-        if n_episodes is None and (baseline.compares_episodes or baseline.group_size):
-            n_episodes = max(2, size * self._predicted_count(n_steps / size))
-        own = n_episodes and size * self._ranks.share(n_episodes // size)
-        return Budget(n_steps, own, baseline.group_size, baseline.greedy_reference, first=self.n_batches == 0)
-
-    def _divisor(self, n_episodes: float, n_steps: float) -> float:
-        if self.average_over == "steps":
-            return n_steps
-        counted_on_the_way = self._budget(self.n_steps).n_episodes is None
-        return self._predicted_count(self.n_steps) if counted_on_the_way and self.typical_length else n_episodes
-
-    def _predicted_count(self, n_steps: float) -> int:
-        return ceil(n_steps / (self.typical_length or n_steps)) * self.n_envs * self._ranks.count
+        logged.update(policy_loss=policy_loss, entropy=entropy / n_steps, grad_norm=norm)
+        logs.record_update(self.logger, logged, inputs, self.rollout_buffer.values.ravel(), self._n_updates)
 
     def predict(
         self,
@@ -291,9 +290,302 @@ class REINFORCE(SavableAlgorithm):
         if isinstance(self.policy, MaskableActorCriticPolicy):
             if action_masks is None and hasattr(observation, "action_masks"):
                 action_masks = observation.action_masks()  # from the Zoo, which never passes masks
-            return prediction.predict(self.policy, observation, state, episode_start, deterministic, action_masks)
-        require.that(action_masks is None, "action_masks", "None unless the policy is maskable", action_masks)
+            return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+        check.that(action_masks is None, "action_masks", "None unless the policy is maskable", action_masks)
         if self.use_sde and not deterministic:
             first = next(iter(by_key(self.policy.obs_to_tensor(observation)[0]).values()))
             self.policy.reset_noise(len(first))  # new noise at every step, as in training
-        return prediction.predict(self.policy, observation, state, episode_start, deterministic)
+        return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def _plan_batch(self) -> Plan:
+        first = self.n_batches == 0
+        return plan_batch(self.options, self.fitted_baseline, self.typical_length, self.n_envs, self._ranks, first)
+
+    def _batch_rng(self) -> np.random.Generator:
+        """Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly."""
+        return np.random.default_rng([self._stream_seed, self.rank, self.n_batches])
+
+    @property
+    def _seeded(self) -> bool:
+        return self.seed is not None or self._ranks.count > 1
+
+    def _collector_for(self, env: VecEnv) -> Collector:
+        settings = env, self.actor, self.use_masking
+        if self._collector is None or self._collector.settings != settings:
+            self._collector = Collector(*settings)
+        return self._collector
+
+    def _step_hook(self, callback: BaseCallback) -> StepHook:
+        """What SB3's own loop does after each step: count it, and show it to the callback."""
+        self._last_episode_starts, numbers = np.ones(self.n_envs, bool), count()
+
+        def count_step(*_: Any) -> bool:
+            self.num_timesteps += self.n_envs
+            return True
+
+        def call_back(*step: Any) -> bool:
+            self.num_timesteps += self.n_envs
+            self._last_obs = step[0]
+            go_on = show_step(callback, next(numbers), step)
+            self._last_obs, self._last_episode_starts = step[4], step[6]
+            return go_on
+
+        return count_step if does_nothing(callback) else call_back
+
+    def _threads_for_update(self) -> AbstractContextManager[None]:
+        """One thread for a small MLP. The planned size decides, so that all ranks choose and round alike."""
+        known = th.get_num_threads() > 1 and not is_custom(self.baseline) and numpy_sampler.supports(self.policy)
+        return one_thread(known and self._plan.expected_steps * self.actor.n_weights <= SMALL_UPDATE)
+
+    # Options, and the parts that are built from them
+
+    learning_rate = option("learning_rate")
+    n_steps = option("n_steps")
+    n_episodes = option("n_episodes")
+    gamma = option("gamma")
+    estimator = option("estimator")
+    baseline = option("baseline")
+    baseline_kwargs = option("baseline_kwargs")
+    update = option("update")
+    update_kwargs = option("update_kwargs")
+    average_over = option("average_over")
+    normalize_advantage = option("normalize_advantage")
+    bootstrap_truncated = option("bootstrap_truncated")
+    max_episode_steps = option("max_episode_steps")
+    ent_coef = option("ent_coef")
+    max_grad_norm = option("max_grad_norm")
+
+    @property
+    def options(self) -> Options:
+        """All options as one value. To change several at once, assign ``model.options.overridden({...})``."""
+        return self._options
+
+    @options.setter
+    def options(self, options: Options) -> None:
+        if self._policy is None:
+            self._options = options
+        else:
+            self._build_parts(self._policy, options)
+
+    @property
+    def policy(self) -> Any:
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        self._build_parts(policy, self._options)
+
+    @property
+    def rank(self) -> int:
+        """This process's number in distributed training; otherwise 0."""
+        return self._ranks.index
+
+    def _build_parts(self, policy: Any, options: Options) -> None:
+        """Adopt this policy and these options, keeping the parts that they leave valid. An error changes nothing."""
+        same_policy = policy is self._policy
+        same_baseline = same_policy and options.has_baseline_of(self._options)
+        actor = self.actor if same_policy else make_actor(policy)
+        baseline = self.fitted_baseline if same_baseline else make_baseline(options.baseline, options.baseline_kwargs)
+        options.check_combinations(baseline, actor, "optimizer_class" in self.policy_kwargs, self._ranks.count)
+        self._update_rule = make_update_rule(options.update, options.update_kwargs)
+
+        if not same_policy:
+            self._unused_optimizer = {**policy.optimizer.state_dict(), "state": {}}
+            tune_adam(policy.optimizer, self.policy_kwargs.get("optimizer_kwargs") or {})
+            self._critic: Baseline | None = None
+        if options.learning_rate is not self._options.learning_rate:
+            self.lr_schedule = FloatSchedule(options.learning_rate)
+        # Bootstrapping needs a trained critic, whichever baseline is in use.
+        needs_critic = options.bootstrap_truncated and not isinstance(baseline, ValueBaseline)
+        self._critic = (self._critic or ValueBaseline()) if needs_critic else None
+        if is_custom(options.baseline):  # it is pickled with the options, and must bring what it has learned
+            options = replace(options, baseline=baseline, baseline_kwargs=None)
+        self._policy, self._options, self.actor, self.fitted_baseline = policy, options, actor, baseline
+        self._bind_baselines()
+
+    def _bind_baselines(self) -> None:
+        for baseline in filter(None, (self.fitted_baseline, self._critic)):
+            if getattr(baseline, "actor", None) is not self.actor:
+                baseline.bind(self.actor, self._ranks)
+
+    # SB3's life cycle
+
+    _wrap_env = staticmethod(as_vec_env)
+
+    def _setup_model(self) -> None:
+        check.flag("use_sde", self.use_sde)
+        check.flag("distributed", self.distributed)
+        both_spaces = self.observation_space, self.action_space
+        check_policy_fits(self.policy_class, self.policy_kwargs, self.use_sde, *both_spaces)
+        self._ranks = TorchRanks() if self.distributed else Ranks()
+        self._setup_lr_schedule()
+        sde: Any = {} if issubclass(self.policy_class, MaskableActorCriticPolicy) else {"use_sde": self.use_sde}
+        with _BUILDING:
+            self.set_random_seed(self.seed)
+            policy = self.policy_class(*both_spaces, self.lr_schedule, **sde, **self.policy_kwargs)
+        small = self._auto_device and numpy_sampler.supports(policy)
+        self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
+        self.policy = policy.to(self.device)
+        buffer_class: Any = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
+        self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed SB3's generators, and start this model's own random streams from the beginning."""
+        if seed is not None:
+            check.count("seed", seed, least=0)
+            super().set_random_seed(int(seed) + self.rank)
+        self.seed = seed
+        self._stream_seed = int(np.random.randint(2**31) if seed is None else seed)
+        self.n_batches = 0
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        assert self.env is not None
+        if self.distributed:
+            weights = {name: tensor.cpu() for name, tensor in self.policy.state_dict().items()}
+            self.policy.load_state_dict(self._ranks.broadcast(weights))
+        if self.rank > 0:
+            self.set_logger(Logger(folder=None, output_formats=[]))
+
+        # SB3's reset doubles as the first batch's, so a run resets its envs alike however it is cut into pieces.
+        self._last_obs = self._collector = None
+        collector, self._plan = self._collector_for(self.env), self._plan_batch()
+        first = next(self._plan.rounds(self.env.num_envs, self._batch_rng(), self._seeded))
+        collector.prepare_reset(first)
+        total_timesteps, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
+        collector.unplayed = (first.seeds, self._last_obs)
+
+        if progress_bar and self.rank == 0:
+            bar = ProgressBar()
+            bar.init_callback(self)
+            callback = CallbackList([callback, bar])
+            callback.model = self
+        return total_timesteps, callback
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_collector": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._bind_baselines()
+
+    # Saving and loading
+
+    def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Save the model as an SB3 zip. If anything fails, a file that was at the path is left as it was.
+
+        In distributed training only rank 0 writes.
+
+        :param path: A path, to which ``.zip`` is added if it has no suffix, or an open binary file.
+        :param exclude: Attributes to leave out.
+        :param include: Attributes to save that are left out by default.
+        """
+        if self.rank > 0:
+            return
+        modules, variables = self._get_torch_save_params()
+        left_out = {*self._excluded_save_params(), *(exclude or ())} - set(include or ())
+        left_out |= {name.split(".")[0] for name in modules + variables}
+        settings = {name: value for name, value in (vars(self) | vars(self.options)).items() if name not in left_out}
+        tensors = {name: recursive_getattr(self, name) for name in variables}
+        saved_file.write(path, Checkpoint(settings, self.get_parameters(), tensors, self._training_state()))
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: Location,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Load a model saved by REINFORCE, or the network of one saved by PPO, A2C or their relatives.
+
+        The file contains pickles: load only files that you trust.
+
+        :param path: A path or an open binary file.
+        :param env: The env to go on training in, with any number of copies. Not needed for ``predict``.
+        :param device: Where the policy runs.
+        :param custom_objects: Values to use in place of saved ones, by name.
+        :param print_system_info: Print the versions that saved the file and those that load it.
+        :param force_reset: Has no effect, since training always starts with new episodes.
+        :param kwargs: Options to change, as the constructor takes them.
+        """
+        if print_system_info:
+            print("== CURRENT SYSTEM INFO ==")
+            get_system_info()
+        saved = saved_file.read(path, custom_objects or {}, print_system_info)
+        if env is not None:
+            env = cls._wrap_env(env, saved.settings.get("verbose", 0))
+            check_for_correct_spaces(env, saved.settings["observation_space"], saved.settings["action_space"])
+            saved.settings["n_envs"] = env.num_envs
+        model = cls(policy=saved.settings["policy_class"], env=env, device=device, _init_setup_model=False)
+
+        before = vars(model) | vars(model.options) | saved.settings
+        known = {*before, *inspect.signature(cls).parameters, *keywords.OF_PPO_AND_A2C}
+        check.known_keywords("load()", kwargs, sorted(name for name in known if not name.startswith("_")))
+        settings = keywords.adopt(saving.settings_after_load(before, kwargs), kwargs)
+        vars(model).update({name: value for name, value in settings.items() if name not in OPTION_NAMES})
+        model.options = options = Options.among(settings)
+        model._setup_model()
+
+        model.set_parameters(saved.parameters)
+        for name, value in saved.variables.items():
+            if value is not None:
+                recursive_setattr(model, f"{name}.data", value.data.to(model.device))
+        if saved.state is not None:
+            if not options.has_baseline_of(Options.among(before)):
+                saved.state["baseline"] = model.fitted_baseline.state_dict()
+            model._load_training_state(saved.state)
+        if model.seed is not None:
+            # Envs that draw from the global generators must not replay the first run either.
+            set_random_seed((model.seed + model.rank + model.num_timesteps) % 2**32)
+        return model
+
+    def get_parameters(self) -> dict[str, dict]:
+        """The weights and the optimizer's state, for the ``set_parameters`` of REINFORCE, PPO or A2C."""
+        parameters = super().get_parameters()
+        # Adam's moments at the scale of our gradients would stall PPO, so it finds an unused optimizer's state.
+        optimizer = {**self._unused_optimizer, saving.OUR_OPTIMIZER: parameters["policy.optimizer"]}
+        return {**parameters, "policy.optimizer": optimizer}
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """Take the weights from a file, or from the result of ``get_parameters``.
+
+        The optimizer's state comes along unless it belongs to another algorithm or another kind of optimizer.
+        """
+        if isinstance(load_path_or_dict, dict):
+            parameters = dict(load_path_or_dict)
+        else:
+            parameters = saved_file.read(load_path_or_dict, {}, weights_only=True).parameters
+        if "policy.optimizer" in parameters:
+            own = self.policy.optimizer.state_dict()
+            parameters["policy.optimizer"] = saving.optimizer_state_to_load(own, parameters["policy.optimizer"])
+        super().set_parameters(parameters, exact_match)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *saving.NOT_SAVED]
+
+    def _training_state(self) -> dict[str, Any]:
+        """What a run needs, besides its parameters, to go on exactly where it was."""
+        return {
+            "n_batches": self.n_batches,
+            "typical_length": self.typical_length,
+            "baseline": self.fitted_baseline.state_dict(),
+            "critic": self._critic and self._critic.state_dict(),
+        }
+
+    def _load_training_state(self, state: dict[str, Any]) -> None:
+        self.n_batches, self.typical_length = state.get("n_batches", 0), state.get("typical_length", 0.0)
+        self.fitted_baseline.load_state_dict(state["baseline"])
+        if self._critic and state["critic"]:
+            self._critic.load_state_dict(state["critic"])

@@ -1,4 +1,4 @@
-"""From rewards to the two factors on each step's score: a target and a step weight.
+"""From rewards to the two factors on each step's log-probability: its return y_t and its step weight w_t.
 
 Arrays hold one entry per step, episode after episode. ``lengths`` has one entry per episode.
 """
@@ -44,7 +44,7 @@ def targets(estimator: str, rewards: np.ndarray, lengths: np.ndarray, gamma: flo
 
 
 def step_weights(estimator: str, lengths: np.ndarray, gamma: float) -> np.ndarray:
-    """gamma^t for ``"discounted"``, otherwise 1. Kept apart so that no baseline has to learn the decay."""
+    """gamma^t for ``"discounted"``, otherwise 1. It is not part of the return, so no baseline has to learn it."""
     if estimator == "discounted":
         return float(gamma) ** step_indices(lengths)
     return np.ones(lengths.sum())

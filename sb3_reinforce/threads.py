@@ -8,7 +8,7 @@ from typing import Any
 import torch as th
 from threadpoolctl import ThreadpoolController
 
-# In weights times rows. Up to here, one core takes about 10 ms for a gradient and 15 µs for a product.
+# Sizes in weights times rows. Up to these, one core takes about 10 ms for an update and 15 µs for a matrix product.
 SMALL_UPDATE = 2**27
 SMALL_PRODUCT = 2**19
 
@@ -20,7 +20,7 @@ def _openmp_runtimes() -> list[Any]:
 
 @contextmanager
 def one_thread(wanted: bool = True) -> Iterator[None]:
-    """For the calling Python thread alone; ``torch.set_num_threads`` would pass its value on to new ones."""
+    """Limit torch to one thread. Unlike ``torch.set_num_threads``, this affects no other Python thread."""
     runtimes = _openmp_runtimes() if wanted and th.get_num_threads() > 1 else []
     counts = [runtime.get_num_threads() for runtime in runtimes]
     try:

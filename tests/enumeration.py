@@ -9,7 +9,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_reinforce.sampling import Sampler
+from sb3_reinforce.policies.sampling import Sampler
 from tests.helpers import sgd_model
 
 

@@ -26,7 +26,7 @@ def test_running_means_by_hand():
     # Returns: 3, 2 in the first batch, 8 in the second.
     options = dict(n_episodes=1, baseline_kwargs={"decay": 0.5})
     episodes = [1, 2], [8], [0, 0, 0]
-    assert_array_equal(predictions(Scripted(*episodes), 1, baseline="mean", **options), [0, 0])
+    assert_array_equal(predictions(Scripted(*episodes), 1, baseline="mean", **options), [3, 2])
     assert_allclose(predictions(Scripted(*episodes), 3, baseline="mean", **options), [(2.5 + 8) / 2] * 3)
     assert_allclose(predictions(Scripted(*episodes), 3, baseline="time", **options), [(1.5 + 8) / 1.5, 2, 2])
 
@@ -138,14 +138,19 @@ def test_fitting_the_critic_does_not_move_the_policy(policy, space, policy_kwarg
     assert_array_equal(model.actor.log_probs(model.rollout_buffer.episodes), log_probs)
 
 
-@pytest.mark.parametrize("baseline", ["time", "linear", "value"])
+@pytest.mark.parametrize("baseline", ["mean", "optimal", "time", "linear", "value"])
 @pytest.mark.parametrize("update", ["gradient", "natural"])
 def test_the_policy_waits_while_all_episodes_pay_alike(baseline, update):
     env = Scripted(*[[-1] * 9] * 6, [-1] * 4)
-    model = REINFORCE("MlpPolicy", env, n_episodes=1, baseline=baseline, update=update, seed=0).learn(1)
+    model = REINFORCE("MlpPolicy", env, n_episodes=1, baseline=baseline, update=update, seed=0)
     exploring = flat(model.actor.parameters)
-    assert_array_equal(flat(model.learn(5 * 9).actor.parameters), exploring)
+    assert_array_equal(flat(model.learn(6 * 9).actor.parameters), exploring)
     assert not np.array_equal(flat(model.learn(1).actor.parameters), exploring)
+
+
+@pytest.mark.parametrize("baseline", ["mean", "optimal", "time", "linear", "value"])
+def test_an_unfitted_baseline_uses_the_other_episodes(baseline):
+    assert_allclose(predictions(Scripted([1], [2], [6]), 1, n_episodes=3, baseline=baseline), [4, 3.5, 1.5])
 
 
 def test_the_linear_baseline_takes_wide_observations():

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.baselines import ValueBaseline
+from sb3_reinforce.options import overridden
 from tests.envs import Noise, Scripted, box
 from tests.helpers import Hooks, flat, sgd_model, weights
 
@@ -61,9 +62,72 @@ def test_an_assigned_policy_and_options_take_effect(tmp_path):
     model.save(tmp_path / "model")
     assert_array_equal(weights(model.learn(30)), weights(meant.learn(30)))
     assert REINFORCE.load(tmp_path / "model").update == "natural"
-    model.baseline = "vaule"
-    with pytest.raises(ValueError, match="baseline must be"):
-        model.learn(1)
+
+
+ASSIGNED = {
+    "learning_rate": 0.1,
+    "n_steps": 25,
+    "n_episodes": 2,
+    "gamma": 0.5,
+    "estimator": "trajectory",
+    "baseline": "mean",
+    "baseline_kwargs": {"n_features": 3},
+    "update": "natural",
+    "average_over": "steps",
+    "normalize_advantage": True,
+    "ent_coef": 0.5,
+    "max_grad_norm": 1e-3,
+}
+
+
+@pytest.mark.parametrize("name", ASSIGNED)
+def test_an_assigned_option_is_as_good_as_a_given_one(name):
+    assigned = small()
+    setattr(assigned, name, ASSIGNED[name])
+    assert_array_equal(weights(assigned.learn(60)), weights(small(**{name: ASSIGNED[name]}).learn(60)))
+    assert not np.array_equal(weights(assigned), weights(small().learn(60)))
+
+
+def test_an_option_assigned_during_training_keeps_what_was_learned():
+    model, moves = small(), []
+    baseline = model.fitted_baseline
+
+    def stop_learning(_):
+        moves.append(weights(model))
+        model.learning_rate = 0.0 if len(moves) > 2 else 0.01
+
+    model.learn(100, Hooks(rollout_start=stop_learning))
+    assert [np.array_equal(move, moves[-1]) for move in moves[:4]] == [False, False, True, True]
+    assert model.fitted_baseline is baseline
+
+
+def test_a_bad_assignment_raises_and_changes_nothing():
+    model = small(n_episodes=1, update="natural", update_kwargs={"damping": 0.5})
+    before = model.options, model.fitted_baseline
+    for name, value, reason in [("baseline", "vaule", "must be one of"), ("baseline", "leave_one_out", "2 or more")]:
+        with pytest.raises(ValueError, match=reason):
+            setattr(model, name, value)
+    with pytest.raises(TypeError, match="does not support item assignment"):
+        model.update_kwargs["damping"] = 1.0
+    assert (model.options, model.fitted_baseline) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "consequences"),
+    [
+        ({"n_steps": 9}, {"n_episodes": None}),
+        ({"n_steps": 9, "n_episodes": 2}, {}),
+        ({"baseline": "mean"}, {}),
+        ({"baseline": "time"}, {"baseline_kwargs": None}),
+        ({"update": "natural"}, {"update_kwargs": None, "policy_kwargs": {"net_arch": [4]}}),
+        ({"policy": "LinearPolicy"}, {"policy_kwargs": {"optimizer_class": "SGD"}}),
+    ],
+    ids=str,
+)
+def test_the_rules_for_overriding(changes, consequences):
+    settings = {"n_episodes": 4, "baseline": "mean", "baseline_kwargs": {"decay": 0.5}, "update": "gradient"}
+    settings["policy_kwargs"] = {"net_arch": [4], "optimizer_class": "SGD"}
+    assert overridden(settings, changes) == {**settings, **changes, **consequences}
 
 
 def test_a_callback_can_swap_the_env():

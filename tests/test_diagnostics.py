@@ -57,7 +57,7 @@ def exact_statistics(mdp, estimator, gamma, baseline=0.0):
 
 @pytest.mark.parametrize("name", MDPS)
 def test_enumerated_mdps(name):
-    results = compare_baselines(tabular_model(MDPS[name], gamma=0.8), [None], n_episodes=1500).results
+    results = compare_baselines(tabular_model(MDPS[name], gamma=0.8), [None], n_episodes=1500, seed=1).results
     for (estimator, _), statistics in results.items():
         variance, ratio = exact_statistics(MDPS[name], estimator, 0.8)
         assert covers(statistics.variance, variance) and statistics.variance.high < 1.4 * variance

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sb3_reinforce import REINFORCE, Episodes
 from tests import ranks
 from tests.envs import Noise
-from tests.helpers import weights
+from tests.helpers import train_on, weights
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -70,11 +70,9 @@ def test_the_update_is_that_of_one_process_on_the_pooled_episodes(name, folder):
 
     alone = ranks.build(name, n_envs=4)
     start = weights(alone)
-    alone._setup_learn(1)
     for episodes in map(pooled, batches_0, batches_1):
         assert episodes.n_episodes == (alone.n_episodes or episodes.n_episodes)
-        alone.rollout_buffer.fill(episodes, alone.fitted_baseline.predict(episodes), alone.actor.log_probs)
-        alone.train()
+        train_on(alone, episodes)
     assert_allclose(weights_0, weights(alone), atol=2e-3 * np.abs(weights(alone) - start).max())
 
 

@@ -3,28 +3,63 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 from matplotlib import pyplot as plt
 
 from sb3_reinforce import REINFORCE
+from tests.helpers import weights
 from tests.test_distributed import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-CODE = {name: re.findall(r"(?s)```python\n(.*?)```", text) for name, text in PAGES.items()}
+STEPS = 1000
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in CODE.items() if blocks])
-def test_code_blocks(page, tmp_path, monkeypatch):
+def read_blocks(pages):
+    found = {page: re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")) for page in pages}
+    return {page: "\n".join(blocks) for page, blocks in found.items() if blocks}
+
+
+# The manuals of releases stay here, because programs that follow them must keep working.
+CODE = read_blocks(
+    [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("tests/fixtures/v*/manual/*.md"))]
+)
+# What each page's code must have done, given its variables and what it printed.
+OUTCOMES = {
+    "README": lambda found, _: found["model"].num_timesteps >= STEPS,
+    "index": lambda found, printed: (
+        np.array_equal(weights(found["loaded"]), weights(found["model"])) and re.search(r"\d\.\d", printed)
+    ),
+    "distributed": lambda found, _: np.array_equal(weights(REINFORCE.load("model")), weights(found["model"])),
+    "from-ppo": lambda found, _: Path("start.zip").exists() and found["env"].obs_rms.count > STEPS,
+    "logging": lambda *_: len(plt.gca().lines) == 2 and Path("curves.png").exists(),
+    "options": lambda found, printed: float(printed) == found["model"].fitted_baseline.value > 1,
+    "saving": lambda found, _: found["resumed"].num_timesteps == found["unbroken"].num_timesteps >= found["TOTAL"],
+    "variance": lambda found, printed: found["statistics"].variance.low > 0 and printed.count("reward_to_go") == 3,
+    "zoo": lambda found, _: found["ALGOS"]["reinforce"] is REINFORCE,
+}
+
+
+@pytest.mark.parametrize("name", CODE, ids=lambda page: f"{page.parent.name}-{page.stem}")
+def test_code_blocks(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for name, value in {**LOOPBACK, "MASTER_PORT": free_port(), "RANK": "0", "WORLD_SIZE": "1"}.items():
-        monkeypatch.setenv(name, value)
-    learn = REINFORCE.learn
-    if page != "saving":  # whose assertion needs its own totals
-        monkeypatch.setattr(REINFORCE, "learn", lambda self, _=0, *args, **kwargs: learn(self, 1000, *args, **kwargs))
+    for key, value in {**LOOPBACK, "MASTER_PORT": free_port(), "RANK": "0", "WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(key, value)
+    page, learn, moved, found = name.stem, REINFORCE.learn, [], {"__name__": "__main__"}
+
+    def learn_briefly(model, total=0, *args, **kwargs):
+        before = weights(model)
+        learn(model, total if page == "saving" else STEPS, *args, **kwargs)  # that page needs its own totals
+        moved.append(np.abs(weights(model) - before).max())
+        return model
+
+    monkeypatch.setattr(REINFORCE, "learn", learn_briefly)
     try:
-        exec(compile("\n".join(CODE[page]), page, "exec"), {"__name__": "__main__"})
+        exec(compile(CODE[name], page, "exec"), found)
+        assert OUTCOMES[page](found, capsys.readouterr().out)
+        assert len(moved) >= (".learn(" in CODE[name]) and all(0 < change < np.inf for change in moved)
     finally:
         plt.close("all")
         if dist.is_initialized():

@@ -122,8 +122,11 @@ def add_to_step_rewards(hooks):
     "edit", [{"rollout_end": add_to_advantages}, {"rollout_end": add_to_stored_rewards}, {"step": add_to_step_rewards}]
 )
 def test_edits_by_callbacks_are_trained_on(edit):
-    edited, paid = (sgd_model(Scripted(rewards), n_episodes=1, baseline="mean") for rewards in ([1, 2], [2, 3]))
+    edited, paid = (sgd_model(Scripted(rewards), n_episodes=1) for rewards in ([1, 2], [2, 3]))
     assert_array_equal(one_update(edited, Hooks(**edit)), one_update(paid))
+    edited.baseline = paid.baseline = "mean"
+    edited.learn(1, Hooks(**edit))
+    paid.learn(1)
     assert edited.fitted_baseline.total == paid.fitted_baseline.total == 8
 
 

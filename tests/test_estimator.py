@@ -14,7 +14,7 @@ from sb3_reinforce import REINFORCE
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.returns import rewards_to_go
 from tests.envs import IMAGE, Noise, Scripted, box
-from tests.helpers import Hooks, fix_critic, one_update, score_weights, sgd_model, shake, weights
+from tests.helpers import Hooks, fix_critic, flat, one_update, score_weights, sgd_model, shake, weights
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,15 @@ def test_degenerate_batches_give_finite_weights(baseline, normalize, rewards, n_
         "MlpPolicy", Scripted(rewards), n_steps=n_steps, baseline=baseline, normalize_advantage=normalize, seed=0
     )
     assert np.isfinite(weights(model.learn(4 * n_steps))).all()
+
+
+@pytest.mark.parametrize("baseline", [name for name in BASELINES if name is not None])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("reward", [0, 0.1, -1e6])
+def test_equal_returns_leave_the_policy_as_it_is(baseline, normalize, reward):
+    model = REINFORCE("MlpPolicy", Scripted([reward]), n_steps=7, baseline=baseline, normalize_advantage=normalize)
+    before = flat(model.actor.parameters)
+    assert_array_equal(flat(model.learn(28).actor.parameters), before)
 
 
 @pytest.mark.parametrize(("average_over", "ent_coef"), [("episodes", 0.0), ("steps", 0.0), ("episodes", 0.5)])

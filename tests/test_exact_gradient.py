@@ -78,7 +78,7 @@ def test_a_step_budget_gives_a_positive_multiple(n_envs, n_steps, baseline):
     assert is_exact(update, multiple * gradient)
 
 
-@pytest.mark.parametrize("baseline", ["time", "linear", "value"])
+@pytest.mark.parametrize("baseline", ["mean", "optimal", "time", "linear", "value"])
 def test_the_first_batch_has_no_earlier_one_to_fit_to(baseline):
     mdp = MDPS["ladder"]
     assert is_exact(expected_update(mdp, earlier_batches=0, n_episodes=2, baseline=baseline), mdp.true_gradient(1.0))
@@ -121,7 +121,7 @@ def test_a_gaussian_against_its_closed_form(use_sde, monkeypatch):
     expected = 0
     for node, mass in zip(*np.polynomial.hermite_e.hermegauss(5), strict=True):
         monkeypatch.setattr(
-            "sb3_reinforce.sampling.Gaussian.draw_noise", lambda _, rng, shape, z=node: np.full(shape, z)
+            "sb3_reinforce.policies.sampling.Gaussian.draw_noise", lambda _, rng, shape, z=node: np.full(shape, z)
         )
         env = Bandit(lambda action: -((action[0] - 2) ** 2), box(1, bound=99), state)
         model = sgd_model(env, "LinearPolicy", {"log_std_init": log_std}, n_episodes=1, use_sde=use_sde)

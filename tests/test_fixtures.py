@@ -1,22 +1,29 @@
 """Files of every format version load whole and go on training. Run this module to add the current version's."""
 
+import io
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_reinforce import REINFORCE, Episodes
+from sb3_reinforce import REINFORCE, Episodes, GymnasiumVecEnv
 from sb3_reinforce.baselines import BASELINES
-from sb3_reinforce.checkpoint import FORMAT_VERSION
+from sb3_reinforce.compat.migrations import unpickle
+from sb3_reinforce.compat.saved_file import FORMAT_VERSION
 from tests.envs import Masked, Noise, box
+from tests.helpers import train_on
 from tests.user_baselines import KeepsEpisodes
 
 FIXTURES = Path(__file__).parent / "fixtures"
+FILES = sorted(FIXTURES.glob("v*/*.zip"))
 SMALL = {"net_arch": [4]}
 MODELS = {
     "default": dict(
@@ -60,14 +67,12 @@ def behaviour(model):
     )
     episodes.references = replace(episodes, rewards=np.cos(np.arange(8.0)))
     values = model.fitted_baseline.predict(episodes)
-    model._setup_learn(1, reset_num_timesteps=False)
-    model.rollout_buffer.fill(episodes, values, model.actor.log_probs)
-    model.train()
+    train_on(model, episodes)
     found = {"actions": actions, "baseline": values, "next_bias": model.policy.action_net.bias.detach().cpu().numpy()}
     return {"steps": model.num_timesteps, **{name: array.tolist() for name, array in found.items()}}
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_saved_model_is_whole_and_trains(path):
     model = REINFORCE.load(path, make_env(path.stem))
     found, expected = behaviour(model), json.loads(path.with_suffix(".json").read_text())
@@ -75,6 +80,28 @@ def test_a_saved_model_is_whole_and_trains(path):
         assert_allclose(found[name], expected[name], atol=1e-4, err_msg=name)
     before = model.policy.parameters_to_vector()
     assert (model.learn(50, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_loaded_model_can_be_saved_again(path):
+    buffer = io.BytesIO()
+    REINFORCE.load(path).save(buffer)
+    assert_equal(*(behaviour(REINFORCE.load(source, make_env(path.stem))) for source in (path, buffer)))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_ppo_reads_the_file_with_no_migration(path):
+    ppo = {"masked": MaskablePPO, "lstm": RecurrentPPO}.get(path.stem, PPO).load(path, device="cpu")
+    expected = json.loads(path.with_suffix(".json").read_text())["actions"]
+    assert_allclose(ppo.predict(OBSERVATIONS, deterministic=True)[0], expected, atol=1e-4)
+
+
+def test_format_1_pickles_that_name_modules_which_have_moved():
+    statistics = REINFORCE.load(FIXTURES / "v1/keeps_episodes.zip").fitted_baseline.last.statistics
+    assert statistics and b"sb3_reinforce" not in pickle.dumps(statistics)
+    assert unpickle(b"csb3_reinforce.vec_env\nGymnasiumVecEnv\n.") is GymnasiumVecEnv
+    # How cloudpickle notes a submodule that a pickled function seems to use.
+    assert unpickle(b"ccloudpickle.cloudpickle\nsubimport\n(Vsb3_reinforce.budget\ntR.") is None
 
 
 def test_the_current_version_has_fixtures():

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.observations import take
-from sb3_reinforce.sampling import Gaussian
+from sb3_reinforce.policies.sampling import Gaussian
 from tests.envs import ACTION_SPACES, IMAGE, Bandit, Masked, Noise, box
 from tests.helpers import flat, one_update, score_weights, sgd_model, shake
 

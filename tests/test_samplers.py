@@ -11,11 +11,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_reinforce import REINFORCE, fast_sampler
-from sb3_reinforce.distributions import factors
-from sb3_reinforce.fast_sampler import FastSampler
+from sb3_reinforce import REINFORCE
 from sb3_reinforce.observations import take
-from sb3_reinforce.sampling import TorchSampler
+from sb3_reinforce.policies import numpy_sampler
+from sb3_reinforce.policies.distributions import factors
+from sb3_reinforce.policies.numpy_sampler import NumpySampler
+from sb3_reinforce.policies.sampling import TorchSampler
 from tests.envs import ACTION_SPACES, IMAGE, OBSERVATION_SPACES, Bandit, Masked, Noise, box
 from tests.helpers import Hooks, shake, weights
 
@@ -29,7 +30,7 @@ CASES = [
         ("MaskableMlpPolicy", box(3), ACTION_SPACES[name], {})
         for name in ("discrete", "multi_discrete", "multi_binary")
     ],
-    *[("MlpPolicy", box(3), box(2), {"policy_kwargs": {"activation_fn": fn}}) for fn in fast_sampler.ACTIVATIONS],
+    *[("MlpPolicy", box(3), box(2), {"policy_kwargs": {"activation_fn": fn}}) for fn in numpy_sampler.ACTIVATIONS],
     ("MlpPolicy", IMAGE, box(2), {}),
     ("MlpPolicy", box(3), box(2), {"use_sde": True}),
     ("LinearPolicy", OBSERVATION_SPACES["dict"], box(2), {}),
@@ -41,13 +42,13 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
     env_class = Masked if "Maskable" in policy else Noise
     env = make_vec_env(lambda: env_class(observation_space, action_space), 4)
     model = shake(REINFORCE(policy, env, seed=0, **options), 0.2)
-    assert fast_sampler.supports(model.policy)
+    assert numpy_sampler.supports(model.policy)
     n_draws = 4000
     rows = np.repeat(np.arange(4), n_draws)
     observations = take(model.env.reset(), rows)
     masks = np.array(env.env_method("action_masks"))[rows] if model.actor.masked else None
 
-    fast = FastSampler(model.policy, len(rows), np.random.default_rng(0)).sample(observations, masks)
+    fast = NumpySampler(model.policy, len(rows), np.random.default_rng(0)).sample(observations, masks)
     slow = TorchSampler(model.actor, np.random.default_rng(0)).sample(observations, masks)
     assert np.isclose(fast, slow, atol=1e-4).mean() > 0.9999
 
@@ -66,7 +67,7 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
             frequencies = np.eye(probabilities.shape[1])[draws[:, :, column]].mean(1)
             assert_allclose(frequencies, probabilities, atol=0.03)
             assert not frequencies[probabilities == 0].any()
-    greedy = FastSampler(model.policy, len(rows), None).sample(observations, masks)
+    greedy = NumpySampler(model.policy, len(rows), None).sample(observations, masks)
     assert_allclose(greedy, distribution.mode(), atol=1e-4)
 
 
@@ -116,7 +117,7 @@ def test_every_change_to_the_policy_reaches_the_actions(policy, change):
 
 
 def test_an_unknown_activation_goes_through_torch():
-    assert not fast_sampler.supports(REINFORCE("MlpPolicy", Noise(), policy_kwargs={"activation_fn": nn.GELU}).policy)
+    assert not numpy_sampler.supports(REINFORCE("MlpPolicy", Noise(), policy_kwargs={"activation_fn": nn.GELU}).policy)
 
 
 def test_a_custom_distribution_samples_itself_from_the_models_seed():

@@ -8,7 +8,6 @@ import sys
 import threading
 import types
 import zipfile
-from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,11 +17,12 @@ from numpy.testing import assert_array_equal
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_reinforce import REINFORCE, Baseline
+from sb3_reinforce import REINFORCE, Episodes, LinearPolicy
 from sb3_reinforce.baselines import BASELINES
+from sb3_reinforce.compat import migrations
 from tests.envs import Noise, box
 from tests.helpers import weights
-from tests.user_baselines import Median
+from tests.user_baselines import KeepsEpisodes, Median
 
 
 def trained(**options):
@@ -142,19 +142,22 @@ def test_a_class_that_no_longer_imports(tmp_path, monkeypatch):
     assert loaded.policy.activation_fn is th.nn.ReLU
 
 
-@pytest.mark.parametrize("baseline", [*BASELINES, type("Local", (Baseline,), {"predict": lambda _, e: 0 * e.returns})])
-def test_the_file_names_none_of_our_modules(baseline):
-    """So any of them can be renamed."""
-    buffer = io.BytesIO()
-    trained(policy="LinearPolicy", baseline=baseline, bootstrap_truncated=True, update="natural").save(buffer)
-    with zipfile.ZipFile(buffer) as archive:
-        manifest = json.loads(archive.read("reinforce.json"))
-        items = [*json.loads(archive.read("data")).values(), *manifest["options"].values()]
-        pickles = [
-            b64decode(item[":serialized:"]) for item in items if isinstance(item, dict) and ":serialized:" in item
-        ]
-        assert not any(b"sb3_reinforce." in content for content in [*pickles, archive.read("reinforce.pt")])
-    assert (manifest["algorithm"], manifest["format_version"]) == ("REINFORCE", 1)
+@pytest.mark.parametrize("form", ["class", "instance"])
+@pytest.mark.parametrize("baseline", [*BASELINES.values(), KeepsEpisodes])
+def test_a_pickled_class_is_found_after_its_module_has_moved(baseline, form, monkeypatch):
+    model = trained(policy="LinearPolicy", baseline=baseline if form == "class" else baseline())
+    buffer, moved = io.BytesIO(), {}
+    with monkeypatch.context() as patch:  # save as a release would whose modules had other names
+        for cls in {LinearPolicy, Episodes, baseline} - {KeepsEpisodes}:
+            former = f"sb3_reinforce.former_{cls.__name__}"
+            moved[former] = cls.__module__
+            patch.setitem(sys.modules, former, sys.modules[cls.__module__])
+            patch.setattr(cls, "__module__", former)
+        model.save(buffer)
+    with pytest.raises(ValueError, match="former_"):
+        REINFORCE.load(buffer)
+    monkeypatch.setattr(migrations, "MOVED_MODULES", moved)
+    assert_array_equal(weights(REINFORCE.load(buffer, Noise()).learn(30)), weights(model.learn(30)))
 
 
 def test_loading_with_other_options_and_envs(tmp_path):

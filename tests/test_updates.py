@@ -149,7 +149,7 @@ def test_ctrl_c_in_the_line_search_leaves_the_old_policy(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("sb3_reinforce.updates.kl_divergence", interrupt)
+    monkeypatch.setattr("sb3_reinforce.updates.natural.kl_divergence", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.learn(1)
     assert_array_equal(flat(model.actor.parameters), before)

@@ -11,7 +11,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
-from sb3_reinforce import REINFORCE, GymnasiumVecEnv, vec_env
+from sb3_reinforce import REINFORCE, GymnasiumVecEnv
+from sb3_reinforce.collecting import gymnasium_adapter
 from tests.envs import OBSERVATION_SPACES, Masked, Noise
 from tests.helpers import Hooks, weights
 
@@ -99,7 +100,7 @@ def test_no_reset_step_is_learned_from(make_env):
 def test_steps_without_an_ending_do_nothing_per_env(monkeypatch):
     env = GymnasiumVecEnv(gym.make_vec("CartPole-v1", 1024))
     env.reset()
-    monkeypatch.setattr(vec_env, "_unbatch", None)
+    monkeypatch.setattr(gymnasium_adapter, "_unbatch", None)
     infos = env.step(np.zeros(1024, int))[3]
     assert len(infos) == 1024 and not infos.made
 
@@ -135,7 +136,7 @@ def test_statistics_under_gymnasiums_own_recorder(mode):
 
 def test_what_would_corrupt_episodes_is_refused():
     with pytest.raises(ValueError, match="reset step"):
-        REINFORCE("MlpPolicy", VecFrameStack(GymnasiumVecEnv(gym.make_vec("CartPole-v1", 2)), 2))
+        REINFORCE("MlpPolicy", VecFrameStack(GymnasiumVecEnv(gym.make_vec("CartPole-v1", 2)), 2)).learn(1)
     env = AsyncVectorEnv([Noise], shared_memory=False)
     with pytest.raises(ValueError, match="SameStep"):
         REINFORCE("MlpPolicy", env)

@@ -3,30 +3,29 @@
 import numpy as np
 import torch as th
 
-from sb3_reinforce import requirements as require
-from sb3_reinforce.baselines.base import Baseline
+from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.gradients import episode_gradients
+from sb3_reinforce.loss import Loss, episode_gradients
 
 
-class MeanBaseline(Baseline):
+class MeanBaseline(FittedBaseline):
     """The running mean of the returns.
 
     :param decay: The weight that earlier batches keep when a new one arrives.
     """
 
-    learned = ("total", "weight")
+    saved_attributes = (*FittedBaseline.saved_attributes, "total", "weight")
 
     def __init__(self, decay: float = 0.8) -> None:
-        require.fraction("decay", decay)
+        check.fraction("decay", decay)
         self.decay = decay
         self.total = self.weight = 0.0
 
-    def predict(self, episodes: Episodes) -> np.ndarray:
+    def predict_model(self, episodes: Episodes) -> np.ndarray:
         return np.full(episodes.n_steps, self.total / self.weight if self.weight else 0.0)
 
-    def fit(self, episodes: Episodes) -> None:
+    def fit_model(self, episodes: Episodes) -> None:
         total, weight = self.ranks.total(*self.weighted_sums(episodes))
         self.total = self.decay * self.total + total
         self.weight = self.decay * self.weight + weight
@@ -38,13 +37,14 @@ class MeanBaseline(Baseline):
 class OptimalBaseline(MeanBaseline):
     """The constant that minimises the variance of an episode's gradient g - b s: E[g . s] / E[s . s].
 
-    s is the episode's score and g its score weighted by the returns. With the ``"trajectory"`` estimator
-    g = R s, so this is the mean of the returns weighted by the squared norm of the score.
+    s is the episode's score, the sum of grad log pi over its steps, and g is that sum weighted by the returns. With
+    the ``"trajectory"`` estimator g = R s, which makes this the mean return weighted by |s|^2.
     """
 
     def weighted_sums(self, episodes: Episodes) -> tuple[float, float]:
-        weights, total, weight = episodes.step_weights, 0.0, 0.0
-        for score, gradient in episode_gradients(self.actor, episodes, weights, weights * episodes.returns):
+        total = weight = 0.0
+        losses = Loss(episodes, np.ones(episodes.n_steps)), Loss(episodes, episodes.returns)
+        for score, gradient in episode_gradients(self.actor, *losses):
             total += float(gradient @ score)
             weight += float(score @ score)
         return total, weight
@@ -56,10 +56,10 @@ class TimeBaseline(FittedBaseline):
     :param decay: The weight that earlier batches keep when a new one arrives.
     """
 
-    learned = (*FittedBaseline.learned, "sums")
+    saved_attributes = (*FittedBaseline.saved_attributes, "sums")
 
     def __init__(self, decay: float = 0.8) -> None:
-        require.fraction("decay", decay)
+        check.fraction("decay", decay)
         self.decay = decay
         self.sums = th.zeros(2, 1, dtype=th.float64)  # of returns and of visits, by step index
 

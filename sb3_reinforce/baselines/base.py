@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_reinforce.actors import Actor
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.policies.actors import Actor
 
 
 class Baseline(ABC):
@@ -26,7 +26,7 @@ class Baseline(ABC):
 
     actor: Actor
     ranks: Ranks
-    learned: tuple[str, ...] = ()  # the attributes that a built-in baseline saves, all plain data or tensors
+    saved_attributes: tuple[str, ...] = ()  # what a built-in baseline has learned, as plain data or tensors
 
     @abstractmethod
     def predict(self, episodes: Episodes) -> np.ndarray:
@@ -34,10 +34,6 @@ class Baseline(ABC):
 
     def fit(self, episodes: Episodes) -> None:  # noqa: B027 - optional
         """Learn from a batch, for the sake of later ones."""
-
-    @property
-    def learns(self) -> bool:
-        return type(self).fit is not Baseline.fit
 
     def checked_prediction(self, episodes: Episodes) -> np.ndarray:
         values = np.asarray(self.predict(episodes), np.float64)
@@ -52,7 +48,7 @@ class Baseline(ABC):
         self.actor, self.ranks = actor, ranks
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.learned}
+        return {name: getattr(self, name) for name in self.saved_attributes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -62,7 +58,7 @@ class Baseline(ABC):
 
 
 class NoBaseline(Baseline):
-    """The raw returns weigh the scores."""
+    """Subtracts nothing."""
 
     def predict(self, episodes: Episodes) -> np.ndarray:
         return np.zeros(episodes.n_steps)

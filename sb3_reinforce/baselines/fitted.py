@@ -1,4 +1,4 @@
-"""What stands in for a model of the returns before there is anything to fit it to."""
+"""The base of the baselines that learn from earlier batches."""
 
 from abc import abstractmethod
 
@@ -13,14 +13,16 @@ from sb3_reinforce.episodes import Episodes
 class FittedBaseline(Baseline):
     """A model of the returns, fitted to earlier batches.
 
-    In the first batch, the other episodes stand in for it. And while every episode so far has been paid alike, as
-    when a search for a distant goal begins, their returns are the prediction. A model's small misfit would then be
-    the whole gradient, which Adam or a natural step would enlarge into a random walk away from exploring.
+    In the first batch there is no model yet, so each episode is compared with the others, as by leave-one-out.
+
+    While all episodes so far have had the same returns, as when no goal has been reached yet, those returns are the
+    prediction and the gradient is exactly zero. A model's small errors would otherwise be the whole gradient, and Adam
+    or a natural step would scale them up to full-size steps that make the policy stop exploring.
     """
 
-    learned: tuple[str, ...] = ("varied", "common_returns")
-    varied = False
-    common_returns: th.Tensor | None = None
+    saved_attributes: tuple[str, ...] = ("varied", "common_returns")
+    varied = False  # whether any two episodes so far have had different returns
+    common_returns: th.Tensor | None = None  # if not, the returns that they all had
 
     @abstractmethod
     def predict_model(self, episodes: Episodes) -> np.ndarray: ...
@@ -33,10 +35,8 @@ class FittedBaseline(Baseline):
             return self.predict_model(episodes)
         if self.common_returns is not None:
             return self.common_returns.numpy().take(episodes.times, mode="clip")
-        if self.ranks.total(episodes.n_episodes) == [1]:
-            return np.zeros(episodes.n_steps)
         if self._common_returns(episodes) is not None:
-            return episodes.returns.copy()  # the mean of the others, without its rounding
+            return episodes.returns.copy()  # also for a single episode, which has no other to be compared with
         others = LeaveOneOutBaseline()
         others.bind(self.actor, self.ranks)
         return others.predict(episodes)

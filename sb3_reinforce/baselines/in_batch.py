@@ -1,13 +1,13 @@
 """Baselines that come from the batch itself and learn nothing.
 
-Where a step is compared with an episode that ended earlier, that episode's last return stands in. A reward
-that comes only at the end, and the ``"trajectory"`` estimator, thus compare whole returns.
+Returns are compared at the same step index. For an episode that has already ended, its last return is used. So with
+a reward that comes only at the end, or with the ``"trajectory"`` estimator, whole returns are compared.
 """
 
 import numpy as np
 import torch as th
 
-from sb3_reinforce import requirements as require
+from sb3_reinforce import argument_checks as check
 from sb3_reinforce import returns
 from sb3_reinforce.baselines.base import Baseline
 from sb3_reinforce.episodes import Episodes
@@ -23,7 +23,7 @@ class LeaveOneOutBaseline(Baseline):
 
     def __init__(self, group_size: int | None = None) -> None:
         if group_size is not None:
-            require.count("group_size", group_size, least=2)
+            check.count("group_size", group_size, least=2)
         self.group_size = group_size
 
     def predict(self, episodes: Episodes) -> np.ndarray:
@@ -45,7 +45,7 @@ def _totals_by_time(episodes: Episodes, groups: np.ndarray, spans: np.ndarray) -
     size, last = spans.sum(), episodes.last_steps
     running = np.bincount(cells, episodes.returns, size)
     ending = np.bincount(cells[last], episodes.returns[last], size)
-    # Summing backwards within each group over the reversed cells gives what ended up to each cell.
+    # A cumulative sum within each group, computed as the rewards to go of the reversed cells.
     ended_earlier = returns.rewards_to_go(ending[::-1], spans[::-1], gamma=1.0)[::-1] - ending
     return running + ended_earlier, cells
 
@@ -60,7 +60,7 @@ class GreedyBaseline(Baseline):
     greedy_reference = True
 
     def __init__(self, group_size: int = 1) -> None:
-        require.count("group_size", group_size)
+        check.count("group_size", group_size)
         self.group_size = group_size
 
     def predict(self, episodes: Episodes) -> np.ndarray:

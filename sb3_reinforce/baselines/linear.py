@@ -7,20 +7,20 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_reinforce import requirements as require
-from sb3_reinforce.actors import Actor, scatter
+from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import ridge, time_features
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key, flattener
+from sb3_reinforce.policies.actors import Actor, evenly_spread
 
-MAX_INPUTS = 512  # wider observations are folded to this width, with random signs
+MAX_INPUTS = 512  # wider observations are reduced to this many sums of their entries, each with a random sign
 MIN_KEPT, MAX_KEPT = 256, 2048  # steps kept of each batch
 
 
 class LinearBaseline(FittedBaseline):
-    """A regression on a thinned sample of the last few batches, solved anew after each.
+    """A regression on a sample of the steps of the last few batches, solved anew after each.
 
     Its features are the standardised observation, the time, and random Fourier features of both.
     Images are left out.
@@ -31,13 +31,13 @@ class LinearBaseline(FittedBaseline):
     :param penalty: The ridge penalty, on the mean squared error.
     """
 
-    learned = (*FittedBaseline.learned, "samples", "signs", "frequencies", "phases", "fitted")
+    saved_attributes = (*FittedBaseline.saved_attributes, "samples", "signs", "frequencies", "phases", "fitted")
 
     def __init__(self, n_features: int = 64, n_batches: int = 6, decay: float = 0.6, penalty: float = 1e-3) -> None:
-        require.count("n_features", n_features, least=0)
-        require.count("n_batches", n_batches)
-        require.fraction("decay", decay)
-        require.positive("penalty", penalty)
+        check.count("n_features", n_features, least=0)
+        check.count("n_batches", n_batches)
+        check.fraction("decay", decay)
+        check.positive("penalty", penalty)
         self.n_features, self.n_batches, self.decay, self.penalty = n_features, n_batches, decay, penalty
         self.samples: list[list[th.Tensor]] = []  # inputs, times and returns of each batch, newest first
         self.fitted: dict[str, Any] = {}
@@ -69,10 +69,10 @@ class LinearBaseline(FittedBaseline):
 
     def _features(self, inputs: th.Tensor, times: th.Tensor, fitted: dict[str, Any]) -> th.Tensor:
         state = ((inputs - fitted["centre"]) * fitted["gain"]).clamp_(-4, 4)
-        clock = time_features(times, fitted["horizon"], fitted["gamma"])
-        waves = th.addmm(self.phases, th.cat([state, clock[:, :1]], dim=1), self.frequencies)
-        np.cos(waves.numpy(), out=waves.numpy())  # several times faster than torch's
-        return th.cat([state, waves, 3 * clock], dim=1)
+        time_columns = time_features(times, fitted["horizon"], fitted["gamma"])
+        fourier = th.addmm(self.phases, th.cat([state, time_columns[:, :1]], dim=1), self.frequencies)
+        np.cos(fourier.numpy(), out=fourier.numpy())  # several times faster than torch's
+        return th.cat([state, fourier, 3 * time_columns], dim=1)
 
     def predict_model(self, episodes: Episodes) -> np.ndarray:
         result = np.empty(episodes.n_steps)
@@ -84,7 +84,7 @@ class LinearBaseline(FittedBaseline):
     def fit_model(self, episodes: Episodes) -> None:
         (n_steps,) = self.ranks.total(episodes.n_steps)
         n_kept = min(max(n_steps / self.n_batches, MIN_KEPT), MAX_KEPT)
-        rows = np.flatnonzero(scatter(episodes.n_steps, self.ranks) < n_kept / n_steps)
+        rows = np.flatnonzero(evenly_spread(episodes.n_steps, self.ranks) < n_kept / n_steps)
         own = (*self._inputs(episodes, rows), th.from_numpy(episodes.returns[rows]))
         newest = [th.cat(column) for column in zip(*self.ranks.gather(own), strict=True)]
         samples = [newest, *self.samples][: self.n_batches]
@@ -97,7 +97,7 @@ class LinearBaseline(FittedBaseline):
         targets, shares = ((targets - mean) / scale).float(), shares.float()
         centre = shares @ inputs
         spread = (shares @ (inputs - centre).square()).sqrt()
-        # An input that has never varied, beyond rounding, says nothing.
+        # An input that is constant up to rounding gets no weight.
         gain = th.where(spread > 1e-5 * centre.abs(), 1 / spread, 0)
         fitted = {"centre": centre, "gain": gain, "horizon": int(times.max()) + 1, "gamma": float(episodes.gamma)}
 

@@ -1,4 +1,4 @@
-"""What the two fitted baselines share: features of time, and ridge regression."""
+"""What the linear and value baselines share: features of time, and ridge regression."""
 
 import torch as th
 

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_reinforce import requirements as require
-from sb3_reinforce.actors import Actor
+from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import N_TIME_FEATURES, ridge, time_features
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.gradients import descend, flat_gradient, zeros_like
-from sb3_reinforce.updates import ADAM_EPSILON
+from sb3_reinforce.policies.actors import Actor
+from sb3_reinforce.policies.vectors import flat_gradient, zeros_like
+from sb3_reinforce.updates.optimizer import ADAM_EPSILON, descend
 
 
 class ValueBaseline(FittedBaseline):
     """SB3's critic V(s), fitted to earlier batches, with a correction for the time: a(t) V(s) + c(t).
 
     The critic predicts in the reward's own units, but its errors and the steps of its last layer are measured
-    against the spread of the returns, so their scale does not matter. Layers that it shares with the policy
+    against the standard deviation of the returns, so their scale does not matter. Layers that it shares with the policy
     are left alone.
 
     :param learning_rate: Of the critic's own Adam.
@@ -30,25 +30,25 @@ class ValueBaseline(FittedBaseline):
     :param max_minibatches: Per pass.
     """
 
-    learned = (*FittedBaseline.learned, "mean", "spread", "horizon", "time_sums")
+    saved_attributes = (*FittedBaseline.saved_attributes, "mean", "spread", "horizon", "time_sums")
 
     def __init__(
         self, learning_rate: float = 5e-3, n_epochs: int = 2, batch_size: int = 256, max_minibatches: int = 32
     ) -> None:
-        require.positive("learning_rate", learning_rate)
-        require.count("n_epochs", n_epochs)
-        require.count("batch_size", batch_size)
-        require.count("max_minibatches", max_minibatches)
+        check.positive("learning_rate", learning_rate)
+        check.count("n_epochs", n_epochs)
+        check.count("batch_size", batch_size)
+        check.count("max_minibatches", max_minibatches)
         self.learning_rate, self.n_epochs = learning_rate, n_epochs
         self.batch_size, self.max_minibatches = batch_size, max_minibatches
-        self.mean = self.spread = 0.0  # of the returns
+        self.mean = self.spread = 0.0  # the running mean and standard deviation of the returns
         self.horizon = 0  # the longest episode so far
         # Running sums of x x and x y, side by side, for the regression that gives a(t) and c(t).
         self.time_sums = th.zeros(2 * N_TIME_FEATURES, 2 * N_TIME_FEATURES + 1, dtype=th.float64)
 
     def bind(self, actor: Actor, ranks: Ranks) -> None:
         super().bind(actor, ranks)
-        copied = vars(self).pop("optimizer", None)  # holds another policy's parameters
+        copied = vars(self).pop("optimizer", None)  # that of a copied baseline holds another policy's parameters
         if copied is not None:
             self.optimizer.load_state_dict(copied.state_dict())
 
@@ -66,18 +66,18 @@ class ValueBaseline(FittedBaseline):
         return {**super().state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict({name: state[name] for name in self.learned})
+        super().load_state_dict({name: state[name] for name in self.saved_attributes})
         self.optimizer.load_state_dict(state["optimizer"])
 
-    def _clock(self, episodes: Episodes) -> th.Tensor:
-        clock = time_features(th.from_numpy(episodes.times).double(), self.horizon, episodes.gamma)
+    def _time_features(self, episodes: Episodes) -> th.Tensor:
+        times = time_features(th.from_numpy(episodes.times).double(), self.horizon, episodes.gamma)
         # Bootstrapped returns do not depend on the time, and V(s) alone must then be the value.
-        return clock if episodes.final_values is None else th.zeros_like(clock)
+        return times if episodes.final_values is None else th.zeros_like(times)
 
     def _time_correction(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
-        """a(t) and c(t), for values measured in spreads from the mean."""
+        """a(t) and c(t), for values that are standardised like the returns."""
         weights = ridge(self.time_sums[:, :-1], self.time_sums[:, -1], penalty=1e-3)
-        slope, shift = (self._clock(episodes) @ weights.reshape(2, -1).T).numpy().T
+        slope, shift = (self._time_features(episodes) @ weights.reshape(2, -1).T).numpy().T
         return 1 + slope, shift
 
     def predict_model(self, episodes: Episodes) -> np.ndarray:
@@ -88,7 +88,7 @@ class ValueBaseline(FittedBaseline):
 
     def fit_model(self, episodes: Episodes) -> None:
         self.horizon = max(self.horizon, *self.ranks.gather(int(episodes.lengths.max())))
-        mean, spread = self.ranks.moments(episodes.returns)
+        mean, spread = self.ranks.mean_and_std(episodes.returns)
         first = not self.spread
         if first:
             self.mean, self.spread = mean, spread or abs(mean)
@@ -103,10 +103,10 @@ class ValueBaseline(FittedBaseline):
 
     @th.no_grad()
     def _calibrate(self, episodes: Episodes) -> None:
-        """Regress the returns on the critic's output, which brings a new or a borrowed critic to their scale."""
+        """Regress the returns on the critic's output, which brings a new critic, or one from PPO, to their scale."""
         values = self.actor.predict_values(episodes)
-        centre, spread = self.ranks.moments(values)
-        covariance = self.ranks.moments((values - centre) * (episodes.returns - self.mean))[0]
+        centre, spread = self.ranks.mean_and_std(values)
+        covariance = self.ranks.mean_and_std((values - centre) * (episodes.returns - self.mean))[0]
         slope = covariance / spread**2 if spread > 1e-4 * abs(centre) else 0.0
         # Where a new critic barely varies, an exact fit would take enormous weights.
         limit = 10 * self.spread / max(float(self.head.weight.norm()), 1e-30)
@@ -123,7 +123,7 @@ class ValueBaseline(FittedBaseline):
         wanted = targets - shift
         (n_steps,) = ranks.total(episodes.n_steps)
         n_parts = min(ceil(n_steps / self.batch_size), self.max_minibatches)
-        part_of_step = (actor.scatter(episodes, ranks) * n_parts).astype(np.int16)
+        part_of_step = (actor.subset_keys(episodes, ranks) * n_parts).astype(np.int16)
         sizes = ranks.total(*np.bincount(part_of_step, minlength=n_parts))
         minibatches = [(np.flatnonzero(part_of_step == part), size) for part, size in enumerate(sizes) if size]
         self.optimizer.param_groups[0]["lr"] = self.learning_rate * self.spread
@@ -140,7 +140,7 @@ class ValueBaseline(FittedBaseline):
         return seen
 
     def _fit_time_correction(self, episodes: Episodes, targets: np.ndarray, values: np.ndarray) -> None:
-        clock = self._clock(episodes)
-        features = th.cat([clock * th.from_numpy(values)[:, None], clock], dim=1)
+        times = self._time_features(episodes)
+        features = th.cat([times * th.from_numpy(values)[:, None], times], dim=1)
         sums = self.ranks.sum(features.T @ th.column_stack([features, th.from_numpy(targets - values)]))
         self.time_sums = 0.8 * self.time_sums + 0.2 * sums / self.ranks.total(episodes.n_steps)[0]

@@ -6,11 +6,9 @@ from typing import Any
 
 from rl_zoo3.utils import linear_schedule
 
-from sb3_reinforce import requirements as require
-from sb3_reinforce.baselines import BASELINES
-from sb3_reinforce.options import OPTIONS, parameters_of
+from sb3_reinforce import argument_checks as check
+from sb3_reinforce.options import OPTION_NAMES, overridden
 from sb3_reinforce.reinforce import DEFAULT_TIMESTEPS
-from sb3_reinforce.updates import UPDATES
 
 WORDS = {"none": None, "null": None, "true": True, "false": False}
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -19,31 +17,19 @@ COUNTS = re.compile(r"n_\w+|\w+_(steps|size|iterations|minibatches)|frame_stack"
 UNTOUCHED = {"env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs"}
 
 
-def clean(entry: dict[str, Any], overridden: dict[str, Any]) -> dict[str, Any]:
-    """One env's settings as plain values. ``overridden`` are those that the command line replaced."""
-    entry = {"policy": "MlpPolicy", "n_timesteps": DEFAULT_TIMESTEPS, **entry}
-    entry = {key: _value(key, value) for key, value in entry.items()}
-    for option, classes in (("baseline", BASELINES), ("update", UPDATES)):
-        name, choice = f"{option}_kwargs", entry.get(option)
-        if option in overridden and name not in overridden and choice in classes:
-            # The preset's arguments were meant for the preset's choice.
-            chosen: type = classes[choice]  # type: ignore[index]
-            accepted = parameters_of(chosen)
-            entry[name] = {key: value for key, value in (entry.get(name) or {}).items() if key in accepted}
-    made_linear = overridden.get("policy") == "LinearPolicy" and "policy_kwargs" not in overridden
-    if made_linear and isinstance(entry.get("policy_kwargs"), dict):
-        entry["policy_kwargs"].pop("net_arch", None)
-    if "n_steps" in overridden and "n_episodes" not in overridden:
-        entry["n_episodes"] = None
+def clean(entry: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """One env's settings as plain values, with the changes from the command line or from a study's trial."""
+    entry, changes = ({key: _value(key, value) for key, value in each.items()} for each in (entry, changes))
+    entry = overridden({"policy": "MlpPolicy", "n_timesteps": DEFAULT_TIMESTEPS, **entry}, changes)
     for name in ("n_timesteps", "n_envs"):
-        require.count(name, entry.get(name, 1))
-    require.that(isinstance(entry["policy"], str), "policy", "the name of a policy", entry["policy"])
+        check.count(name, entry.get(name, 1))
+    check.that(isinstance(entry["policy"], str), "policy", "the name of a policy", entry["policy"])
     return entry
 
 
 def with_schedules(entry: dict[str, Any]) -> dict[str, Any]:
     """``lin_0.01`` as a schedule, in all our options and not only in the Zoo's four keys."""
-    return {key: _schedule(key, value) if key in OPTIONS else value for key, value in entry.items()}
+    return {key: _schedule(key, value) if key in OPTION_NAMES else value for key, value in entry.items()}
 
 
 def _value(key: str, value: Any) -> Any:

@@ -1,8 +1,12 @@
 """Hooks REINFORCE into the installed Zoo. Other algorithms pass through unchanged."""
 
+import io
 import sys
 from collections import OrderedDict
+from contextlib import redirect_stdout
+from copy import copy
 from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 import optuna
@@ -11,6 +15,7 @@ from rl_zoo3 import hyperparams_opt, utils
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_reinforce.options import overridden
 from sb3_reinforce.reinforce import REINFORCE
 from sb3_reinforce.zoo import PRESETS, config, search_space
 from sb3_reinforce.zoo.masks import with_masks
@@ -30,7 +35,7 @@ def install() -> None:
     ExperimentManager.read_hyperparameters = _read_hyperparameters  # type: ignore[method-assign]
     ExperimentManager.create_envs = _create_envs  # type: ignore[method-assign]
     ExperimentManager.objective = _objective  # type: ignore[method-assign]
-    # To import enjoy here would slow every command's start. If it is imported later, it finds ours.
+    # Importing rl_zoo3.enjoy here would slow every command. If it is imported later, it takes the replaced function.
     for module in filter(None, (rl_zoo3, utils, sys.modules.get("rl_zoo3.enjoy"))):
         vars(module)["create_test_env"] = _create_test_env
 
@@ -40,23 +45,27 @@ def _read_hyperparameters(self: ExperimentManager) -> tuple[dict[str, Any], dict
         return _zoo_read_hyperparameters(self)
     if Path(self.config) == Path(rl_zoo3.__file__).parent / "hyperparams" / PRESETS.name:
         self.config = str(PRESETS)
-    if self.storage and self.study_name and self.trial_id == 0:  # the Zoo takes trial 0 for none
-        self.custom_hyperparams = {
-            **self.load_trial(self.storage, self.study_name, 0),
-            **(self.custom_hyperparams or {}),
-        }
+    changes = dict(self.custom_hyperparams or {})
+    if self.storage and self.study_name and self.trial_id is not None:
+        changes = overridden(self.load_trial(self.storage, self.study_name, self.trial_id), changes)
+    # The Zoo would merge the changes into the config without our rules for overriding, so it reads the config alone.
+    reader = copy(self)
+    reader.custom_hyperparams = reader.trial_id = None
     try:
-        entry, _ = _zoo_read_hyperparameters(self)
+        with redirect_stdout(io.StringIO()):  # it would print the settings without the changes
+            entry, _ = _zoo_read_hyperparameters(reader)
     except (AttributeError, TypeError) as error:
         raise ValueError(
             f"{self.config} must map {self.env_name.gym_id} or default to its settings, indented below it."
         ) from error
+    self.eval_env_kwargs = reader.eval_env_kwargs
     if self.trained_agent and "normalize" not in entry:
         # The Zoo goes on with the earlier run's statistics whatever the config says, but would not save them.
         earlier, _ = utils.get_saved_hyperparams(str(Path(self.trained_agent).parent / self.env_name))
         if earlier.get("normalize"):
             entry = {**entry, "normalize": earlier["normalize"]}
-    entry = config.clean(entry, self.custom_hyperparams or {})
+    entry = config.clean(entry, changes)
+    print(f"Settings from {self.config}:\n{pformat(entry)}")
     return config.with_schedules(entry), OrderedDict(sorted(entry.items()))
 
 

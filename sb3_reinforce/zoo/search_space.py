@@ -4,6 +4,8 @@ from typing import Any
 
 import optuna
 
+from sb3_reinforce.options import overridden
+
 
 def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
     trial.suggest_int("n_steps", max(1, 128 // n_envs), max(2, 8192 // n_envs), log=True)
@@ -18,8 +20,8 @@ def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: di
 
 
 def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
-    """A trial's parameters as constructor arguments, which also undo a preset's conflicting ones."""
+    """A trial's parameters as constructor arguments, which the Zoo lays over the config's."""
     options = dict(sampled_params)
     options["gamma"] = 1 - options.pop("one_minus_gamma")
     options["update_kwargs"] = {name: options.pop(name) for name in ("target_kl", "damping") if name in options}
-    return {**options, "n_episodes": None, "baseline_kwargs": None}
+    return overridden({}, options)

@@ -1,0 +1,1 @@
+"""Playing a batch of whole episodes in the user's env."""

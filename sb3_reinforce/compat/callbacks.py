@@ -1,0 +1,73 @@
+"""What SB3's callbacks expect to find."""
+
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
+from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_reinforce.policies.distributions import log_prob
+
+STEP_NAMES = ("obs", "action_masks", "actions", "clipped_actions", "new_obs", "rewards", "dones", "infos")
+
+
+class StepLocals(dict):
+    """A callback's ``locals``. PPO's three tensors, which few callbacks read, are computed when one does."""
+
+    LAZY = ("obs_tensor", "values", "log_probs")
+
+    @th.no_grad()
+    def __missing__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(
+                f"{name} is not available before the first step or for an LSTM" if name in self.LAZY else name
+            )
+        actor = self["self"].actor
+        observations = obs_as_tensor(self["obs"], actor.device)
+        if name == "obs_tensor":
+            return observations
+        if name == "values":
+            return actor.policy.predict_values(observations)
+        distribution, _ = actor.act(observations, self["action_masks"], None)
+        actions = th.as_tensor(self["actions"], dtype=th.float32, device=actor.device)
+        return log_prob(distribution, actions.flatten(1) if actions.ndim > 2 else actions)
+
+    def __contains__(self, name: object) -> bool:
+        if name in self.LAZY and "obs" in self and (name == "obs_tensor" or not self["self"].actor.recurrent):
+            return True
+        return super().__contains__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 - this is get()
+
+
+class ProgressBar(ProgressBarCallback):
+    """Follows the model's step count, which covers all ranks, and stops at the total although episodes run on."""
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self.first_step = self.num_timesteps
+
+    def _on_step(self) -> bool:
+        if self.n_calls % 64 == 0:
+            self._catch_up()
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        self.pbar.update(min(self.model.num_timesteps - self.first_step, self.pbar.total) - self.pbar.n)
+
+
+def does_nothing(callback: BaseCallback) -> bool:
+    """Whether this is what SB3 makes of ``callback=None``."""
+    return type(callback) is ConvertCallback and callback.callback is None
+
+
+def show_step(callback: BaseCallback, number: int, step: tuple[Any, ...]) -> bool:
+    """Call the callback with one step of the envs in its ``locals``, under PPO's names."""
+    found: dict[str, Any] = dict(zip(STEP_NAMES, step, strict=True), n_steps=number)
+    found["actions"] = found["actions"].reshape(found["clipped_actions"].shape)
+    callback.update_locals(found)
+    return callback.on_step()

@@ -1,0 +1,1 @@
+"""The policies: their names, one interface to evaluate them, and sampling from them."""

@@ -1,0 +1,147 @@
+"""Drawing actions with the model's own random stream, from any policy, through torch."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise, repeat
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable import distributions as maskable
+from stable_baselines3.common import distributions as sb3
+
+from sb3_reinforce.observations import Observations
+from sb3_reinforce.policies.actors import Actor
+from sb3_reinforce.policies.distributions import factors
+
+NOISE_BLOCK = 2**14  # numbers drawn in one call, at most
+
+
+class ActionRule:
+    """Turns a network's outputs into actions by adding noise. Without ``rng``, into the likeliest actions."""
+
+    def __init__(self, distribution: Any, shape: tuple[int, int], rng: np.random.Generator | None) -> None:
+        self.noise: Iterator[np.ndarray] = repeat(np.zeros(shape, np.float32))
+        if rng is not None:
+            self.noise = self._stream(shape, rng)
+
+    def _stream(self, shape: tuple[int, int], rng: np.random.Generator) -> Iterator[np.ndarray]:
+        n_steps = int(np.clip(NOISE_BLOCK // (shape[0] * shape[1]), 1, 128))
+        while True:
+            yield from self.draw_noise(rng, (n_steps, *shape)).astype(np.float32)
+
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        raise NotImplementedError
+
+    def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Softmax(ActionRule):
+    """The largest of logits plus Gumbel noise is distributed as their softmax."""
+
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return -np.log(rng.standard_exponential(shape) + np.finfo(float).tiny)
+
+    def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
+        return (outputs + next(self.noise)).argmax(1)
+
+
+class MultiSoftmax(Softmax):
+    def __init__(self, distribution: Any, shape: tuple[int, int], rng: np.random.Generator | None) -> None:
+        super().__init__(distribution, shape, rng)
+        self.parts = [slice(*ends) for ends in pairwise(np.cumsum([0, *distribution.action_dims]).tolist())]
+
+    def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
+        scores = outputs + next(self.noise)
+        return np.array([scores[:, part].argmax(1) for part in self.parts]).T
+
+
+class Bernoulli(ActionRule):
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.logistic(size=shape)
+
+    def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
+        return (outputs > next(self.noise)).view(np.int8)
+
+
+class Gaussian(ActionRule):
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(shape)
+
+    def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
+        return outputs + std * next(self.noise)
+
+
+ACTION_RULES: dict[type, type[ActionRule]] = {
+    sb3.CategoricalDistribution: Softmax,
+    sb3.MultiCategoricalDistribution: MultiSoftmax,
+    sb3.BernoulliDistribution: Bernoulli,
+    sb3.DiagGaussianDistribution: Gaussian,
+    # gSDE's likelihood is that of a Gaussian only if the noise is new at every step.
+    sb3.StateDependentNoiseDistribution: Gaussian,
+    maskable.MaskableCategoricalDistribution: Softmax,
+    maskable.MaskableMultiCategoricalDistribution: MultiSoftmax,
+    maskable.MaskableBernoulliDistribution: MultiSoftmax,
+}
+
+
+class Sampler:
+    """Draws one action per env. Lasts for one batch, during which the weights do not change."""
+
+    def sample(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+        raise NotImplementedError
+
+    def clear_memory(self, envs: list[int]) -> None:
+        """These envs start new episodes."""
+
+
+class TorchSampler(Sampler):
+    def __init__(self, actor: Actor, rng: np.random.Generator | None) -> None:
+        self.actor = actor
+        self.rng = rng
+        self.rule: ActionRule | None = None
+        self.memory: Any = None
+
+    @th.no_grad()
+    def sample(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+        distribution, self.memory = self.actor.act(self.actor.tensors(observations), masks, self.memory)
+        rule_class = ACTION_RULES.get(type(distribution))
+        if rule_class is None:
+            return self._sample_custom(distribution).cpu().numpy()
+        parts: list[Any] = factors(distribution)
+        if rule_class is Gaussian:
+            outputs, std = th.stack([parts[0].loc, parts[0].scale]).cpu().numpy()
+        else:
+            outputs, std = th.cat([part.logits for part in parts], dim=1).cpu().numpy(), None
+        self.rule = self.rule or rule_class(distribution, outputs.shape, self.rng)
+        return self.rule.choose(outputs, std)
+
+    def _sample_custom(self, distribution: sb3.Distribution) -> th.Tensor:
+        if self.rng is None:
+            return distribution.mode()
+        device = self.actor.device
+        with th.random.fork_rng([device] if device.type == "cuda" else []):
+            th.manual_seed(self.rng.integers(2**63))
+            return distribution.sample()
+
+    def clear_memory(self, envs: list[int]) -> None:
+        for state in self.memory or ():
+            state[:, envs] = 0
+
+
+def action_converter(policy: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from sampled actions to valid ones, in a new array that the env may edit."""
+    space = policy.action_space
+    shape, dtype = (-1, *space.shape), space.dtype
+    if not isinstance(space, spaces.Box):
+        return lambda actions: actions.astype(dtype)
+    low, high = space.low[None], space.high[None]
+
+    def clip(actions: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(actions.reshape(shape), low), high, dtype=dtype)
+
+    if not policy.squash_output:
+        return clip
+    squash = np.tanh if type(policy.action_dist) is sb3.StateDependentNoiseDistribution else np.asarray
+    return lambda actions: clip(policy.unscale_action(squash(actions).reshape(shape)))

@@ -1,0 +1,21 @@
+"""Gradients and steps are flat vectors, with one entry for each number in a list of parameters."""
+
+from typing import Any
+
+import torch as th
+
+
+def flat_gradient(output: th.Tensor, parameters: list[th.nn.Parameter], **options: Any) -> th.Tensor:
+    if not parameters:  # all are frozen
+        return th.zeros(0)
+    gradients = th.autograd.grad(output, parameters, materialize_grads=True, **options)
+    return th.cat([gradient.reshape(-1) for gradient in gradients])
+
+
+def unflatten(vector: th.Tensor, parameters: list[th.nn.Parameter]) -> list[th.Tensor]:
+    """Views of the vector in the parameters' shapes."""
+    return [part.view_as(p) for part, p in zip(vector.split([p.numel() for p in parameters]), parameters, strict=True)]
+
+
+def zeros_like(parameters: list[th.nn.Parameter]) -> th.Tensor:
+    return parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters)) if parameters else th.zeros(0)

@@ -1,0 +1,1 @@
+"""Envs, policies and files as people really write them. These tests use only public names."""
