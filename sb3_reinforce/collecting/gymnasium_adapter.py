@@ -1,17 +1,28 @@
 """A ``gymnasium.vector.VectorEnv`` as an SB3 ``VecEnv``."""
 
-import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AutoresetMode, VectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_reinforce.observations import take
+from sb3_reinforce.collecting.vector_backends import OPTIONS_PER_ENV, Copies, backend_of
+from sb3_reinforce.collecting.vector_backends import unbatch as _unbatch
+from sb3_reinforce.collecting.vector_scores import scores_of
+
+NAME_THE_MODE = (
+    'Give its class metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}, '
+    "or NEXT_STEP or DISABLED, whichever it follows."
+)
+
+Endings = dict[int, dict[str, Any]]  # The last info of each env whose episode has ended.
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -19,124 +30,168 @@ class GymnasiumVecEnv(VecEnv):
 
     ``REINFORCE`` applies it by itself. Use it to put SB3 wrappers, such as ``VecNormalize``, around such an env.
 
-    An env in ``NEXT_STEP`` mode that cannot reset one copy on demand (native, EnvPool or wrapped) still spends
-    one step after each episode on its reset. ``REINFORCE`` skips that step; other algorithms learn from it.
+    An env in ``NEXT_STEP`` mode that cannot reset one copy on demand (native, EnvPool or wrapped) spends one step
+    after each episode on its reset. The episode's last reward, ``done`` and info are reported on that step, so that
+    they come with the next episode's first observation, as SB3 expects. ``REINFORCE`` skips the extra step; other
+    algorithms learn from it.
 
     :param env: The vector env.
+    :ivar awaiting_reset: For each env, whether its next step is only a reset.
+    :ivar can_cut_episodes: Whether ``reset`` is known to end every episode, and nothing beneath counts episodes.
     """
 
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
-        base = env.unwrapped
-        self._has_copies = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
-        self._mode = AutoresetMode(
-            getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
-        )
-        next_step = self._mode is AutoresetMode.NEXT_STEP
-        self.has_reset_steps = next_step and not (self._has_copies and env is base)
-        if next_step and isinstance(base, AsyncVectorEnv) and not base.shared_memory:
-            raise ValueError(
-                "AsyncVectorEnv(shared_memory=False) can spend a step on an autoreset even after reset(). "
-                'Pass it autoreset_mode="SameStep", or shared_memory=True.'
+        self._backend = backend_of(env.unwrapped)
+        self._scores = scores_of(self._backend)
+        self._has_copies = isinstance(self._backend, Copies)
+        self._is_wrapped = env is not env.unwrapped
+        self._named_mode = _named_mode(env)
+        self._mode = self._named_mode or AutoresetMode.NEXT_STEP
+        if self._named_mode is None:
+            warnings.warn(
+                f"{env} names no autoreset mode, so the step after each episode is taken to be only a reset. "
+                + NAME_THE_MODE,
+                stacklevel=2,
             )
-        pool = getattr(base, "config", None) if type(base).__name__.endswith("EnvPool") else None
-        if pool and pool["batch_size"] != pool["num_envs"]:
-            raise ValueError("An asynchronous EnvPool is not supported: leave its batch_size equal to num_envs.")
-        self._takes_seeds = pool is None
+        self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and (self._is_wrapped or not self._has_copies)
+        self.can_cut_episodes = self._backend.can_cut_episodes and not self._is_wrapped
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
-        self._started = time.time()
-        self._returns = np.zeros(self.num_envs)
-        self._lengths = np.zeros(self.num_envs, int)
-        self._awaiting_reset = np.zeros(self.num_envs, bool)
+        self.awaiting_reset = np.zeros(self.num_envs, bool)
+        self._late_rewards = np.zeros(self.num_envs)
+        self._late_endings: Endings = {}
 
     def reset(self) -> Any:
-        seeds: Any = self._seeds
-        if seeds[0] is None or not self._takes_seeds:
-            seeds = None
-        elif not self._has_copies:
-            if seeds != list(range(seeds[0], seeds[0] + self.num_envs)):
-                raise ValueError(
-                    f"{self.env} takes one seed for all its copies, so episodes can share a start only if the number "
-                    f"of groups (n_episodes / group_size) is a multiple of its {self.num_envs} envs."
-                )
-            seeds = seeds[0]
-        observations, infos = self.env.reset(seed=seeds, options=self._options[0] or None)
+        seeded = any(seed is not None for seed in self._seeds)
+        seed = self._backend.seed_argument(self._seeds) if seeded else None
+        observations, infos = self._call("reset", seed=seed, options=_options_argument(self._options))
         if not isinstance(infos, dict):
             raise ValueError("The vector env must return its infos as one dict: remove the DictInfoToList wrapper.")
-        self.reset_infos = _Infos(self.num_envs, infos)  # type: ignore[assignment]
+        self.reset_infos = _Infos(self.num_envs, infos, {})  # type: ignore[assignment]
+        self._scores.restart()
+        self.awaiting_reset, self._late_endings = np.zeros(self.num_envs, bool), {}
         self._reset_seeds()
         self._reset_options()
-        self._returns[:] = self._lengths[:] = self._awaiting_reset[:] = 0
-        return observations
+        return deepcopy(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
     def step_wait(self) -> Any:
-        observations, rewards, terminated, truncated, batched = self.env.step(self._actions)
-        dones = terminated | truncated
-        self._returns += rewards
-        self._lengths += 1
-        if self.has_reset_steps:
-            self._returns[self._awaiting_reset] = self._lengths[self._awaiting_reset] = 0
-            self._awaiting_reset = dones.copy()
-        infos = _Infos(self.num_envs, batched)
-        ended = dones.nonzero()[0]
-        if len(ended):
-            self._describe_endings(infos, ended, observations, truncated & ~terminated)
-            self._returns[ended] = self._lengths[ended] = 0
-            if self._mode is not AutoresetMode.SAME_STEP and not self.has_reset_steps:
-                rewards = rewards.copy()
-                observations, _ = self.env.reset(options={"reset_mask": dones.copy()})
-        return observations, rewards, dones, infos
+        observations, rewards, terminated, truncated, batched = self._call("step", self._actions)
+        rewards, dones = np.array(rewards, float), np.logical_or(terminated, truncated)
+        if self._named_mode is None:
+            self._check_next_step_mode(dones, batched)
+        playing = ~self.awaiting_reset
+        dones &= playing
+        self._scores.count_step(playing)
+        # A vector wrapper's statistics may come from altered rewards, so only those of the env itself are passed on.
+        unrecorded = {key: values for key, values in batched.items() if key not in ("episode", "_episode")}
+        endings = {}
+        if dones.any():
+            source = batched if "episode" in self._scores.step_infos else unrecorded
+            endings = self._describe_endings(dones.nonzero()[0], observations, terminated, source)
 
-    def _describe_endings(self, infos: "_Infos", ended: np.ndarray, observations: Any, cut_off: np.ndarray) -> None:
-        if self._mode is AutoresetMode.SAME_STEP:
-            finals, source = infos.batched["final_obs"][ended], infos.batched.get("final_info", {})
-        else:
-            rows, source = take(observations, ended), infos.batched
-            finals = [take(rows, row) for row in range(len(ended))] if isinstance(rows, dict) else rows
-        if self._mode is AutoresetMode.DISABLED and self.env is not self.env.unwrapped:
-            # Gymnasium's vector RecordEpisodeStatistics takes a partial reset for a full one, and miscounts.
-            source = {key: values for key, values in source.items() if key not in ("episode", "_episode")}
-        elapsed = round(time.time() - self._started, 6)
-        columns = (ended, self._returns[ended], self._lengths[ended], cut_off[ended])
-        for final, env, total, length, was_cut_off in zip(
-            finals, *(column.tolist() for column in columns), strict=True
-        ):
-            infos.made[env] = {
-                "episode": {"r": total, "l": length, "t": elapsed},
-                **(_unbatch(source, env) if source else {}),
-                "TimeLimit.truncated": was_cut_off,
-                "terminal_observation": final,
-            }
+        reset_infos = unrecorded
+        if self.has_reset_steps:
+            rewards, dones, endings = self._delay_endings(rewards, dones, endings)
+        elif endings and self._mode is not AutoresetMode.SAME_STEP:
+            observations, reset_infos = self._call("reset", options={"reset_mask": dones.copy()})
+        if endings:
+            self.reset_infos.renew(endings, reset_infos)  # type: ignore[attr-defined]
+        infos = _Infos(self.num_envs, unrecorded, {"TimeLimit.truncated": False})
+        infos.made.update(endings)
+        # The env may write its next observations into the same arrays.
+        return deepcopy(observations), rewards, dones, infos
+
+    def _describe_endings(
+        self, ended: np.ndarray, observations: Any, terminated: np.ndarray, batched: dict[str, Any]
+    ) -> Endings:
+        endings = {}
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        finals = () if same_step else _copy_rows(observations, ended)
+        for row, (env, was_terminated) in enumerate(zip(ended.tolist(), terminated[ended].tolist(), strict=True)):
+            info = _unbatch(batched, env) if batched else {}
+            if same_step:
+                final = {"terminal_observation": info.pop("final_obs")} if "final_obs" in info else {}
+                info = {**info.get("final_info", info), **final}
+            else:
+                info["terminal_observation"] = finals[row]
+            info["TimeLimit.truncated"] = not was_terminated
+            endings[env] = info
+        self._scores.report(ended, endings)
+        return endings
+
+    def _delay_endings(
+        self, rewards: np.ndarray, dones: np.ndarray, endings: Endings
+    ) -> tuple[np.ndarray, np.ndarray, Endings]:
+        """Hold back the endings of this step, and give out those of the step before."""
+        reported_rewards = np.where(self.awaiting_reset, self._late_rewards, rewards)
+        reported_rewards[dones] = 0
+        reported = reported_rewards, self.awaiting_reset.copy(), self._late_endings
+        self._late_rewards, self.awaiting_reset, self._late_endings = rewards, dones, endings
+        return reported
+
+    def _check_next_step_mode(self, dones: np.ndarray, batched: dict[str, Any]) -> None:
+        """A step that is only a reset has no reward and ends nothing, and it makes a final observation needless."""
+        was_played = dones | (self._scores.step_rewards != 0)
+        if was_played[self.awaiting_reset].any() or "final_obs" in batched or "final_observation" in batched:
+            raise ValueError(
+                f"{self.env} names no autoreset mode, and does not follow the default one, in which the step after "
+                f"each episode is only a reset. {NAME_THE_MODE}"
+            )
+
+    def _call(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
+        """Call the env through its wrappers. During the call, the innermost wrapper's calls go to the backend."""
+        methods: dict[str, Any] = {"reset": self._backend.reset, "step": self._step, "render": self._backend.render}
+        if not self._is_wrapped:
+            return methods[method_name](*args, **kwargs)
+        attributes = vars(self.env.unwrapped)
+        replaced = {name: attributes[name] for name in methods if name in attributes}
+        attributes.update(methods)
+        try:
+            return getattr(self.env, method_name)(*args, **kwargs)
+        finally:
+            for name in methods:
+                del attributes[name]
+            attributes.update(replaced)
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        _, rewards, _, _, infos = result = self._backend.step(*args, **kwargs)
+        self._scores.observe(rewards, infos)
+        return result
 
     def close(self) -> None:
         self.env.close()
+        if self._backend.env is not self.env.unwrapped:
+            self._backend.env.close()
 
     def get_images(self) -> Any:
-        return self.env.render()
-
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if self._has_copies:
-            return self.env_method("get_wrapper_attr", attr_name, indices=indices)
-        return [getattr(self.env.unwrapped, attr_name) for _ in self._get_indices(indices)]
+        return self._call("render")
 
     def has_attr(self, attr_name: str) -> bool:
         if self._has_copies:
             return all(self.env_method("has_wrapper_attr", attr_name))
-        return hasattr(self.env.unwrapped, attr_name)
+        return self._backend.has_np_random if attr_name == "np_random" else hasattr(self._backend.env, attr_name)
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        # Asking an AsyncVectorEnv for a missing attribute would end its workers.
+        if not self.has_attr(attr_name):
+            raise AttributeError(f"The envs of this {type(self._backend.env).__name__} have no {attr_name!r}.")
+        if self._has_copies:
+            return self.env_method("get_wrapper_attr", attr_name, indices=indices)
+        return [getattr(self._backend.env, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._require_all(indices)
         if self._has_copies:
             self.env_method("set_wrapper_attr", attr_name, value)
         else:
-            setattr(self.env.unwrapped, attr_name, value)
+            setattr(self._backend.env, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> Any:
         """Calls every copy. A native env's method is called once, and returns one row per copy."""
-        base: Any = self.env.unwrapped
+        base = self._backend.env
         if method_name != "get_wrapper_attr":
             self._require_all(indices)
         if not self._has_copies:
@@ -145,7 +200,9 @@ class GymnasiumVecEnv(VecEnv):
         return [results[index] for index in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+        # evaluate_policy asks only the first env, and would then wait for ever for an env that reports nothing.
+        is_monitored = wrapper_class is Monitor and self._scores.are_known
+        return [is_monitored for _ in self._get_indices(indices)]
 
     def _require_all(self, indices: VecEnvIndices) -> None:
         if indices is not None and list(self._get_indices(indices)) != list(range(self.num_envs)):
@@ -155,8 +212,8 @@ class GymnasiumVecEnv(VecEnv):
 class _Infos(Sequence):
     """SB3's one dict per env, made when asked for from Gymnasium's one dict of arrays."""
 
-    def __init__(self, n_envs: int, batched: dict[str, Any]) -> None:
-        self.envs, self.batched = range(n_envs), batched
+    def __init__(self, n_envs: int, batched: dict[str, Any], extra: dict[str, Any]) -> None:
+        self.envs, self.batched, self.extra = range(n_envs), batched, extra
         self.made: dict[int, dict[str, Any]] = {}
 
     def __len__(self) -> int:
@@ -167,21 +224,43 @@ class _Infos(Sequence):
         if isinstance(env, range):
             return [self[each] for each in env]
         if env not in self.made:
-            self.made[env] = {**_unbatch(self.batched, env), "TimeLimit.truncated": False}
+            self.made[env] = {**_unbatch(self.batched, env), **self.extra}
         return self.made[env]
 
+    def renew(self, envs: Iterable[int], batched: dict[str, Any]) -> None:
+        """Take the infos of these envs from a later reset."""
+        if batched or self.batched or self.made:
+            batched = {key: values for key, values in batched.items() if not str(key).startswith("final_")}
+            self.made.update({env: _unbatch(batched, env) for env in envs})
 
-def _unbatch(batched: dict[str, Any], env: int) -> dict[str, Any]:
-    info = {}
-    for key, values in batched.items():
-        is_mask = key.startswith("_") and key[1:] in batched
-        if not is_mask and (f"_{key}" not in batched or batched[f"_{key}"][env]):
-            info[key] = (
-                _unbatch(values, env) if isinstance(values, dict) else values[env] if np.ndim(values) else values
-            )
-    return info
+
+def _named_mode(env: VectorEnv) -> AutoresetMode | None:
+    base = env.unwrapped
+    outer, inner = (layer.metadata.get("autoreset_mode") for layer in (env, base))
+    if outer and outer != inner:
+        return AutoresetMode(outer)
+    # An env without metadata of its own inherits the dict of VectorEnv, into which ale_py writes its mode.
+    mode = getattr(base, "autoreset_mode", None) or (base.metadata is not VectorEnv.metadata and inner)
+    return AutoresetMode(mode) if mode else None
+
+
+def _options_argument(options: list[dict[str, Any]]) -> dict[str, Any] | None:
+    if not any(options):
+        return None
+    if all(each is options[0] or data_equivalence(each, options[0], exact=True) for each in options):
+        return options[0]
+    return {OPTIONS_PER_ENV: [each or {} for each in options]}
+
+
+def _copy_rows(observations: Any, envs: np.ndarray) -> Any:
+    """One observation for each of these envs."""
+    if isinstance(observations, dict):
+        return [dict(zip(observations, row, strict=True)) for row in _copy_rows(tuple(observations.values()), envs)]
+    if isinstance(observations, tuple):
+        return list(zip(*(_copy_rows(part, envs) for part in observations), strict=True))
+    return observations[envs]
 
 
 def has_reset_steps(env: VecEnv) -> bool:
-    """Whether the step after each episode is only a reset."""
+    """Whether each episode takes one more step, which is only a reset."""
     return isinstance(env.unwrapped, GymnasiumVecEnv) and env.unwrapped.has_reset_steps
