@@ -11,12 +11,14 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import Actor, Chunk
 from sb3_reinforce.policies.vectors import flat_gradient, zeros_like
 
+ROUNDING = 1e-12  # returns that differ by less than this share of their size count as equal
+
 
 def advantages(returns: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     """y_t - b_t: each step's return, less the baseline's prediction of it."""
     differences = returns - predictions
     # Adam and natural steps would scale pure rounding errors up to a step of full size.
-    return differences * (np.abs(differences).max() > 1e-12 * np.abs(returns).max())
+    return differences * (np.abs(differences).max() > ROUNDING * np.abs(returns).max())
 
 
 @dataclass
@@ -33,21 +35,20 @@ class Loss:
         weights, advantages = chunk.pick(self.episodes.step_weights), chunk.pick(self.advantages)
         return -weights @ (advantages * log_probs + self.ent_coef * entropies) / self.divisor
 
-    @th.enable_grad()
     def gradient(self, actor: Actor) -> tuple[th.Tensor, float, float]:
         """dL/dtheta as one flat vector. For the logs, also L without its entropy term, and the sum of H_t."""
         parameters = actor.parameters
         gradient, policy_loss, entropy = zeros_like(parameters), 0.0, 0.0
-        for chunk in actor.chunks(self.episodes):  # one chunk at a time, so that memory stays bounded
-            distribution = actor.distribution(chunk)
-            log_probs = chunk.log_probs(distribution)
-            with th.set_grad_enabled(self.ent_coef != 0):
-                entropies = chunk.entropies(distribution)
-            loss = self.of(chunk, log_probs, entropies)
-            gradient += flat_gradient(loss, parameters)
-            policy_loss += (self.of(chunk, log_probs) if self.ent_coef else loss).item()
-            entropy += entropies.sum().item()
-        actor.release_graph()
+        with actor.with_gradients():
+            for chunk in actor.chunks(self.episodes):  # one chunk at a time, so that memory stays bounded
+                distribution = actor.distribution(chunk)
+                log_probs = chunk.log_probs(distribution)
+                with th.set_grad_enabled(self.ent_coef != 0):
+                    entropies = chunk.entropies(distribution)
+                loss = self.of(chunk, log_probs, entropies)
+                gradient += flat_gradient(loss, parameters)
+                policy_loss += (self.of(chunk, log_probs) if self.ent_coef else loss).item()
+                entropy += entropies.sum().item()
         return gradient, policy_loss, entropy
 
 
@@ -56,18 +57,17 @@ def standardized(advantages: np.ndarray, ranks: Ranks) -> np.ndarray:
     if ranks.total(len(advantages)) == [1]:
         return advantages
     mean, std = ranks.mean_and_std(advantages)
-    return (advantages - mean) / std if std > 1e-12 * abs(mean) else 0 * advantages
+    return (advantages - mean) / std if std > ROUNDING * abs(mean) else 0 * advantages
 
 
-@th.enable_grad()
 def episode_gradients(actor: Actor, *losses: Loss) -> Iterator[list[th.Tensor]]:
     """For one episode after another, its own gradient under each of these losses on the same batch."""
     parameters, episodes = actor.parameters, losses[0].episodes
     for first, last in zip(episodes.first_steps, episodes.last_steps, strict=True):
         gradients = [zeros_like(parameters) for _ in losses]
-        for chunk in actor.chunks(episodes, np.arange(first, last + 1)):
-            log_probs = chunk.log_probs(actor.distribution(chunk))
-            for gradient, loss in zip(gradients, losses, strict=True):
-                gradient += flat_gradient(loss.of(chunk, log_probs), parameters, retain_graph=True)
-        actor.release_graph()
+        with actor.with_gradients():
+            for chunk in actor.chunks(episodes, np.arange(first, last + 1)):
+                log_probs = chunk.log_probs(actor.distribution(chunk))
+                for gradient, loss in zip(gradients, losses, strict=True):
+                    gradient += flat_gradient(loss.of(chunk, log_probs), parameters, retain_graph=True)
         yield gradients

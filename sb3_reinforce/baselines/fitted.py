@@ -8,6 +8,7 @@ import torch as th
 from sb3_reinforce.baselines.base import Baseline
 from sb3_reinforce.baselines.in_batch import LeaveOneOutBaseline
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.loss import advantages
 
 
 class FittedBaseline(Baseline):
@@ -48,8 +49,14 @@ class FittedBaseline(Baseline):
             self.varied = self.common_returns is None
 
     def _common_returns(self, episodes: Episodes) -> th.Tensor | None:
-        """The returns that these episodes and all earlier ones share, if they do."""
-        own = th.tensor(episodes.returns[: episodes.lengths[0]])
-        alike = np.ptp(episodes.lengths) == 0 and (episodes.returns.reshape(-1, len(own)) == own.numpy()).all()
-        known = own if self.common_returns is None else self.common_returns
-        return known if all(same and other.equal(known) for same, other in self.ranks.gather((alike, own))) else None
+        """The returns that these episodes and all earlier ones share up to rounding, if they do.
+
+        They are listed by step index, and the last also stands for all later steps.
+        """
+        common = self.common_returns
+        if common is None:
+            shortest = episodes.lengths.argmin()
+            own = episodes.returns[episodes.first_steps[shortest] : episodes.last_steps[shortest] + 1]
+            common = th.tensor(min(self.ranks.gather(own), key=len))
+        differ = advantages(episodes.returns, common.numpy().take(episodes.times, mode="clip")).any()
+        return None if any(self.ranks.gather(differ)) else common

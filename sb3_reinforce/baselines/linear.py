@@ -55,17 +55,22 @@ class LinearBaseline(FittedBaseline):
         self.frequencies = th.randn(n_inputs + 1, self.n_features, generator=generator) / (n_inputs + 1) ** 0.5
         self.phases = 2 * th.pi * th.rand(self.n_features, generator=generator)
 
-    def _inputs(self, episodes: Episodes, rows: Any) -> tuple[th.Tensor, th.Tensor]:
-        times = th.from_numpy(episodes.times[rows].astype(np.float32))
-        arrays = by_key(episodes.observations)
-        columns = [flattener(part)(arrays[key][rows]) for key, part in self.parts.items() if len(times)]
-        if not columns:
-            return th.zeros(len(times), len(self.frequencies) - 1), times
+    def _inputs(self, episodes: Episodes, rows: np.ndarray) -> tuple[th.Tensor, th.Tensor]:
+        """The observations at these rows, with at most ``MAX_INPUTS`` columns, and their step indices."""
+        inputs = th.empty(len(rows), len(self.frequencies) - 1, dtype=th.float32)
+        # Until it is reduced, a one-hot observation can be very wide, so only a chunk is encoded at a time.
+        for start in range(0, len(rows) if self.parts else 0, self.actor.chunk_steps):
+            chunk = slice(start, start + self.actor.chunk_steps)
+            inputs[chunk] = self._encode(by_key(episodes.observations), rows[chunk])
+        return inputs, th.from_numpy(episodes.times[rows].astype(np.float32))
+
+    def _encode(self, arrays: dict[Any, np.ndarray], rows: np.ndarray) -> th.Tensor:
+        columns = [flattener(part)(arrays[key][rows]) for key, part in self.parts.items()]
         inputs = th.from_numpy(np.concatenate(columns, axis=1, dtype=np.float32))
-        if self.signs is not None:
-            padded = th.nn.functional.pad(inputs * self.signs, (0, -len(self.signs) % MAX_INPUTS))
-            inputs = padded.reshape(len(times), -1, MAX_INPUTS).sum(1)
-        return inputs, times
+        if self.signs is None:
+            return inputs
+        padded = th.nn.functional.pad(inputs.mul_(self.signs), (0, -len(self.signs) % MAX_INPUTS))
+        return padded.reshape(len(rows), -1, MAX_INPUTS).sum(1)
 
     def _features(self, inputs: th.Tensor, times: th.Tensor, fitted: dict[str, Any]) -> th.Tensor:
         state = ((inputs - fitted["centre"]) * fitted["gain"]).clamp_(-4, 4)
@@ -77,7 +82,7 @@ class LinearBaseline(FittedBaseline):
     def predict_model(self, episodes: Episodes) -> np.ndarray:
         result = np.empty(episodes.n_steps)
         for start in range(0, episodes.n_steps, self.actor.chunk_steps):
-            rows = slice(start, start + self.actor.chunk_steps)
+            rows = np.arange(start, min(start + self.actor.chunk_steps, episodes.n_steps))
             result[rows] = (self._features(*self._inputs(episodes, rows), self.fitted) @ self.fitted["weights"]).numpy()
         return result * self.fitted["scale"] + self.fitted["offset"]
 

@@ -18,5 +18,5 @@ def time_features(times: th.Tensor, horizon: int, gamma: float) -> th.Tensor:
 def ridge(gram: th.Tensor, moments: th.Tensor, penalty: float) -> th.Tensor:
     """The w that minimises E[(w . x - y)^2] + penalty |w|^2, given E[x x] and E[x y]."""
     gram = gram.to(th.float64, copy=True)
-    gram.diagonal().add_(penalty)
+    gram.diagonal().mul_(1 + 1e-12).add_(penalty)  # beside huge features, the penalty alone would be rounded away
     return th.linalg.solve(gram, moments.double())

@@ -12,6 +12,7 @@ from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import N_TIME_FEATURES, ridge, time_features
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.loss import ROUNDING
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.vectors import flat_gradient, zeros_like
 from sb3_reinforce.updates.optimizer import ADAM_EPSILON, descend
@@ -31,6 +32,7 @@ class ValueBaseline(FittedBaseline):
     """
 
     saved_attributes = (*FittedBaseline.saved_attributes, "mean", "spread", "horizon", "time_sums")
+    _optimizer_state: dict[str, Any] | None = None  # loaded or copied, and waiting for the optimizer to be built
 
     def __init__(
         self, learning_rate: float = 5e-3, n_epochs: int = 2, batch_size: int = 256, max_minibatches: int = 32
@@ -50,7 +52,7 @@ class ValueBaseline(FittedBaseline):
         super().bind(actor, ranks)
         copied = vars(self).pop("optimizer", None)  # that of a copied baseline holds another policy's parameters
         if copied is not None:
-            self.optimizer.load_state_dict(copied.state_dict())
+            self._optimizer_state = copied.state_dict()
 
     @property
     def head(self) -> th.nn.Linear:
@@ -58,16 +60,23 @@ class ValueBaseline(FittedBaseline):
 
     @cached_property
     def optimizer(self) -> th.optim.Adam:
+        """Built at the first fit, because finding the critic's parameters takes a real observation."""
         head = list(self.head.parameters())
         body = [parameter for parameter in self.actor.critic_parameters if parameter not in set(head)]
-        return th.optim.Adam([{"params": head}, {"params": body}], lr=self.learning_rate, eps=ADAM_EPSILON, fused=True)
+        groups = [{"params": head}, {"params": body}]
+        optimizer = th.optim.Adam(groups, lr=self.learning_rate, eps=ADAM_EPSILON, fused=True)
+        if self._optimizer_state is not None:
+            optimizer.load_state_dict(vars(self).pop("_optimizer_state"))
+        return optimizer
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "optimizer": self.optimizer.state_dict()}
+        optimizer_state = self.optimizer.state_dict() if "optimizer" in vars(self) else self._optimizer_state
+        return {**super().state_dict(), "optimizer": optimizer_state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict({name: state[name] for name in self.saved_attributes})
-        self.optimizer.load_state_dict(state["optimizer"])
+        vars(self).pop("optimizer", None)
+        self._optimizer_state = state["optimizer"]
 
     def _time_features(self, episodes: Episodes) -> th.Tensor:
         times = time_features(th.from_numpy(episodes.times).double(), self.horizon, episodes.gamma)
@@ -88,18 +97,23 @@ class ValueBaseline(FittedBaseline):
 
     def fit_model(self, episodes: Episodes) -> None:
         self.horizon = max(self.horizon, *self.ranks.gather(int(episodes.lengths.max())))
-        mean, spread = self.ranks.mean_and_std(episodes.returns)
         first = not self.spread
-        if first:
-            self.mean, self.spread = mean, spread or abs(mean)
-        else:
-            self.spread = (0.8 * self.spread**2 + 0.2 * (spread**2 + (mean - self.mean) ** 2)) ** 0.5
-            self.mean += 0.2 * (mean - self.mean)
+        self._track_returns(*self.ranks.mean_and_std(episodes.returns))
         if first and self.head.weight.requires_grad:
             self._calibrate(episodes)
         if self.spread:
             targets = (episodes.returns - self.mean) / self.spread
             self._fit_time_correction(episodes, targets, self._fit_critic(episodes, targets))
+
+    def _track_returns(self, mean: float, spread: float) -> None:
+        all_equal = spread <= ROUNDING * abs(mean)
+        if not self.spread:
+            self.mean, self.spread = mean, abs(mean) if all_equal else spread
+            return
+        mixed = (0.8 * self.spread**2 + 0.2 * (spread**2 + (mean - self.mean) ** 2)) ** 0.5
+        # The critic's errors are divided by the spread, so a run of equal returns must not shrink it towards zero.
+        self.spread = max(mixed, self.spread) if all_equal else mixed
+        self.mean += 0.2 * (mean - self.mean)
 
     @th.no_grad()
     def _calibrate(self, episodes: Episodes) -> None:
@@ -114,7 +128,6 @@ class ValueBaseline(FittedBaseline):
         self.head.weight *= slope
         self.head.bias.copy_(slope * (self.head.bias - centre) + self.mean)
 
-    @th.enable_grad()
     def _fit_critic(self, episodes: Episodes, targets: np.ndarray) -> np.ndarray:
         """Minibatch Adam on the squared error. Returns the standardised values as they were last seen."""
         actor, ranks = self.actor, self.ranks
@@ -131,11 +144,12 @@ class ValueBaseline(FittedBaseline):
         seen = np.empty(episodes.n_steps)
         for rows, size in minibatches * self.n_epochs:
             gradient = zeros_like(parameters)
-            for chunk in actor.chunks(episodes, rows):
-                values = (actor.values(chunk) - self.mean) / self.spread
-                errors = chunk.pick(slope) * values - chunk.pick(wanted)
-                gradient += flat_gradient(errors @ errors / size, parameters)
-                seen[chunk.rows] = values.detach().cpu().numpy()
+            with actor.with_gradients():
+                for chunk in actor.chunks(episodes, rows):
+                    values = (actor.values(chunk) - self.mean) / self.spread
+                    errors = chunk.pick(slope) * values - chunk.pick(wanted)
+                    gradient += flat_gradient(errors @ errors / size, parameters)
+                    seen[chunk.rows] = values.detach().cpu().numpy()
             descend(self.optimizer, parameters, ranks.sum(gradient))
         return seen
 

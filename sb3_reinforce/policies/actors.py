@@ -1,6 +1,7 @@
 """Plain, masked and recurrent SB3 policies behind one interface."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ from sb3_reinforce.policies import distributions
 from sb3_reinforce.policies.named import is_stock
 
 MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
-MAX_CHUNK_INPUTS = 2**22  # 148 Atari frame stacks
+MAX_CHUNK_NUMBERS = 2**22  # in a chunk's inputs and outputs together: 148 Atari frame stacks
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -57,8 +58,10 @@ class Actor:
         self.policy = policy
         self.device = policy.device
         self.masked = isinstance(policy, MaskableActorCriticPolicy)
-        input_size = sum(max(1, int(spaces.flatdim(space))) for space in by_key(policy.observation_space).values())
-        self.chunk_steps = int(np.clip(MAX_CHUNK_INPUTS // input_size, 16, MAX_CHUNK_STEPS))
+        n_inputs = sum(int(spaces.flatdim(space)) for space in by_key(policy.observation_space).values())
+        self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step
+        self.chunk_steps = int(np.clip(MAX_CHUNK_NUMBERS // (n_inputs + self.n_outputs), 16, MAX_CHUNK_STEPS))
+        self._first_observation: Observations | None = None
         self.uses_sde = isinstance(policy.action_dist, StateDependentNoiseDistribution)
         if self.uses_sde:
             # By default SB3 treats the features as constants, so the gradient would miss their effect on sigma.
@@ -75,11 +78,18 @@ class Actor:
             raise ValueError(f"With an LSTM or use_sde, {owner.__name__} must override get_distribution() as well.")
 
     def tensors(self, observations: Observations) -> Any:
+        if self._first_observation is None:
+            self._first_observation = take(observations, [0])
         return map_arrays(self._tensor, observations)
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
         tensor = th.as_tensor(array, device=self.device)
         return tensor.contiguous(memory_format=th.channels_last) if self._channels_last and array.ndim == 4 else tensor
+
+    def action_tensor(self, actions: np.ndarray) -> th.Tensor:
+        """The actions as PPO and MaskablePPO score them: integers if Discrete or masked, and otherwise floats."""
+        dtype = th.int64 if self.masked or isinstance(self.policy.action_space, spaces.Discrete) else th.float32
+        return th.as_tensor(actions, dtype=dtype, device=self.device)
 
     def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
         """The distribution of the next actions, and the memory for the step after (None at first)."""
@@ -104,7 +114,7 @@ class Actor:
         return Chunk(
             rows,
             self.tensors(take(episodes.observations, rows)),
-            th.as_tensor(episodes.actions[rows], dtype=th.float32, device=self.device),
+            self.action_tensor(episodes.actions[rows]),
             None if episodes.masks is None else episodes.masks[rows],
         )
 
@@ -130,28 +140,33 @@ class Actor:
         """The critic's value of ``final``, the observations that ended the episodes numbered ``which``."""
         return self.predict_values(_observations_only(final, np.ones_like(which)))
 
-    def release_graph(self) -> None:
-        """SB3 keeps its last distribution, and ``deepcopy`` refuses a policy while that holds an autograd graph."""
-        for name in {"distribution", "distributions", "_latent_sde"} & set(vars(self.policy.action_dist)):
-            setattr(self.policy.action_dist, name, None)
+    @contextmanager
+    def with_gradients(self) -> Iterator[None]:
+        """A block that evaluates the policy with autograd. However it ends, the policy can be copied afterwards."""
+        try:
+            with th.enable_grad():
+                yield
+        finally:
+            distributions.release_graph(self.policy.action_dist)
 
     @cached_property
     def critic_parameters(self) -> list[th.nn.Parameter]:
         """The parameters that affect the value but not the actions. Autograd finds them, in custom policies too."""
-        space = self.policy.observation_space
-        observation = map_arrays(_placeholder_observation, getattr(space, "spaces", space))
+        # A custom network may fail on an input that its env never gives, so a real one is used if there has been any.
+        observation, space = self._first_observation, self.policy.observation_space
+        if observation is None:
+            observation = map_arrays(_placeholder_observation, getattr(space, "spaces", space))
         chunk = next(self.chunks(_observations_only(observation, np.array([1]))))
         parameters = [parameter for parameter in self.policy.parameters() if parameter.is_floating_point()]
         frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
         self.policy.set_training_mode(False)
         try:
-            with th.enable_grad():
+            with self.with_gradients():
                 distribution = self.distribution(chunk)
                 log_prob = distributions.log_prob(distribution, distribution.mode().detach())
                 for_actions = _depends_on(log_prob, parameters)
                 for_values = _depends_on(self.values(chunk), parameters)
         finally:
-            self.release_graph()
             for parameter in frozen:
                 parameter.requires_grad_(False)
         return [p for p, action, value in zip(parameters, for_actions, for_values, strict=True) if value and not action]
@@ -225,12 +240,22 @@ class RecurrentActor(Actor):
         return self.predict_values(longer)[longer.last_steps[which]]
 
 
+def uncompiled(policy: Any) -> Any:
+    """The policy inside the wrapper that ``th.compile`` returns, which hides its class and renames its weights."""
+    return getattr(policy, "_orig_mod", policy)
+
+
 def make_actor(policy: Any) -> Actor:
+    policy = uncompiled(policy)
     return RecurrentActor(policy) if isinstance(policy, RecurrentActorCriticPolicy) else Actor(policy)
 
 
 def evenly_spread(count: int, ranks: Ranks) -> np.ndarray:
-    """Numbers that fill [0, 1) evenly, never repeat a pattern, and are the same however ranks split the items."""
+    """A number in [0, 1) for each item, to take samples by without drawing random numbers.
+
+    Multiples of the golden ratio fill the interval evenly and have no period that could match an episode's length.
+    Items are numbered across the ranks, so the sample is the one that a single process would take.
+    """
     offset = sum(ranks.gather(count)[: ranks.index])
     multiples = np.arange(offset, offset + count) * GOLDEN_RATIO
     return multiples - np.floor(multiples)

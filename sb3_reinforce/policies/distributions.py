@@ -57,5 +57,15 @@ def kl_divergence(old: Factors, new: Factors) -> th.Tensor:
     return th.stack([_per_row(th.distributions.kl_divergence(p, q)) for p, q in zip(old, new, strict=True)]).sum(0)
 
 
+def release_graph(distribution: Distribution) -> None:
+    """SB3's object keeps its last results, and ``deepcopy`` refuses a policy while they hold an autograd graph."""
+    attributes = vars(distribution)
+    for name, value in attributes.items():
+        if name in ("distribution", "distributions", "weights_dist"):  # each is rebuilt before its next use
+            attributes[name] = None
+        elif isinstance(value, th.Tensor) and not value.is_leaf:
+            attributes[name] = value.detach()
+
+
 def _per_row(values: th.Tensor) -> th.Tensor:
     return values.reshape(len(values), -1).sum(1)

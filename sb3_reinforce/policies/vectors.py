@@ -1,5 +1,6 @@
 """Gradients and steps are flat vectors, with one entry for each number in a list of parameters."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch as th
@@ -8,8 +9,12 @@ import torch as th
 def flat_gradient(output: th.Tensor, parameters: list[th.nn.Parameter], **options: Any) -> th.Tensor:
     if not parameters:  # all are frozen
         return th.zeros(0)
-    gradients = th.autograd.grad(output, parameters, materialize_grads=True, **options)
-    return th.cat([gradient.reshape(-1) for gradient in gradients])
+    return flatten(th.autograd.grad(output, parameters, materialize_grads=True, **options))
+
+
+def flatten(tensors: Iterable[th.Tensor]) -> th.Tensor:
+    """Unlike torch's ``parameters_to_vector``, this also takes tensors that are not contiguous."""
+    return th.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def unflatten(vector: th.Tensor, parameters: list[th.nn.Parameter]) -> list[th.Tensor]:

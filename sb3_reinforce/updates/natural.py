@@ -1,5 +1,6 @@
 """The natural gradient: a step whose size is the KL divergence between the old policy and the new."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,16 +8,21 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.policies.actors import Actor, Chunk
-from sb3_reinforce.policies.distributions import factors, kl_divergence
-from sb3_reinforce.policies.vectors import flat_gradient, unflatten
+from sb3_reinforce.policies.actors import MAX_CHUNK_NUMBERS, Actor, Chunk
+from sb3_reinforce.policies.distributions import Factors, factors, kl_divergence
+from sb3_reinforce.policies.vectors import flat_gradient, flatten, unflatten
 from sb3_reinforce.updates.base import UpdateInputs
 
 Product = Callable[[th.Tensor], th.Tensor]
+Evaluation = tuple[Factors, th.Tensor, th.Tensor | float]  # a chunk's distributions, log-probabilities and entropies
+
+# torch's choice of attention kernel holds for the whole process, so threads must change and restore it in turn.
+_CHOOSING_KERNEL = threading.Lock()
 
 
 @dataclass
@@ -27,18 +33,21 @@ class NaturalUpdate:
     :param damping: Added to the diagonal of F.
     :param cg_iterations: Conjugate-gradient iterations.
     :param fisher_steps: F is estimated on about this many steps of the batch. The gradient uses all.
+    :param min_std: A step takes no Gaussian's sigma below this. Near float32's resolution, its score would be noise.
     """
 
     target_kl: float | Schedule = 0.01
     damping: float = 0.1
     cg_iterations: int = 10
     fisher_steps: int = 2048
+    min_std: float = 1e-6
 
     def __post_init__(self) -> None:
         check.schedule("target_kl", self.target_kl)
         check.positive("damping", self.damping)
         check.count("cg_iterations", self.cg_iterations)
         check.count("fisher_steps", self.fisher_steps)
+        check.positive("min_std", self.min_std)
 
     def step(self, inputs: UpdateInputs) -> dict[str, float]:
         target_kl = FloatSchedule(self.target_kl)(inputs.progress_remaining)
@@ -52,10 +61,21 @@ class NaturalUpdate:
         downhill = -inputs.gradient / inputs.gradient.abs().max()  # only its direction matters
         direction = conjugate_gradient(lambda v: fisher(v) + self.damping * v, downhill, self.cg_iterations)
         # A step x has a KL of about x (F + damping) x / 2. For the direction, that is direction . downhill / 2.
-        size = th.sqrt(2 * target_kl / (direction @ downhill))
-        if not size.isfinite():
+        kl_of_direction = direction @ downhill / 2
+        if not kl_of_direction.isfinite():
             raise ValueError("The natural gradient is not finite; the weights are unchanged. Try more damping.")
-        return {"kl": line_search(inputs, size * direction, target_kl, n_steps)}
+        if kl_of_direction <= 0:  # rounding errors have left no direction that leads downhill
+            return {"kl": 0.0}
+        change = self._keeping_min_std(actor, direction * th.sqrt(target_kl / kl_of_direction))
+        return {"kl": line_search(inputs, change, target_kl, n_steps)}
+
+    @th.no_grad()
+    def _keeping_min_std(self, actor: Actor, change: th.Tensor) -> th.Tensor:
+        parameters = actor.parameters
+        for parameter, part in zip(parameters, unflatten(change, parameters), strict=True):
+            if parameter is getattr(actor.policy, "log_std", None):
+                part.clamp_(min=(np.log(self.min_std) - parameter).clamp(max=0))
+        return change
 
 
 def fisher_product(actor: Actor, episodes: Episodes, rows: np.ndarray, ranks: Ranks) -> Product:
@@ -63,11 +83,13 @@ def fisher_product(actor: Actor, episodes: Episodes, rows: np.ndarray, ranks: Ra
     parameters = actor.parameters
     (n_rows,) = ranks.total(len(rows))
 
-    @th.enable_grad()
+    @actor.with_gradients()
     def kl_gradient(chunk: Chunk) -> th.Tensor:
         with th.no_grad():
             current = factors(actor.distribution(chunk))
-        divergence = chunk.unpadded(kl_divergence(current, factors(actor.distribution(chunk)))).sum()
+        with _CHOOSING_KERNEL, sdpa_kernel(SDPBackend.MATH):  # the other attention kernels have no second derivative
+            new = factors(actor.distribution(chunk))
+        divergence = chunk.unpadded(kl_divergence(current, new)).sum()
         return flat_gradient(divergence / n_rows, parameters, create_graph=True)
 
     # If the autograd graphs are small, they are built once. Otherwise each product rebuilds them, one at a time.
@@ -89,7 +111,10 @@ def conjugate_gradient(product: Product, target: th.Tensor, n_iterations: int) -
     error = first_error = residual @ residual
     for _ in range(n_iterations):
         image = product(direction)
-        step = error / (direction @ image)
+        curvature = direction @ image
+        if curvature <= 0:  # only rounding errors cause this, as when a tiny sigma makes F dwarf the damping
+            break
+        step = error / curvature
         solution = solution + step * direction
         residual = residual - step * image
         previous, error = error, residual @ residual
@@ -104,24 +129,29 @@ def line_search(inputs: UpdateInputs, change: th.Tensor, target_kl: float, n_ste
     """Apply the largest acceptable fraction of the change, which may be none, and return its KL."""
     actor, loss = inputs.actor, inputs.loss
     parameters = actor.parameters
-    start = th.nn.utils.parameters_to_vector(parameters)
+    start = flatten(parameters)
 
-    def evaluate(chunk: Chunk) -> tuple[list[th.distributions.Distribution], th.Tensor, th.Tensor | float]:
+    def move_to(weights: th.Tensor) -> None:
+        for parameter, values in zip(parameters, unflatten(weights, parameters), strict=True):
+            parameter.copy_(values)
+
+    def evaluate(chunk: Chunk, weights: th.Tensor) -> Evaluation:
+        move_to(weights)
         distribution = actor.distribution(chunk)
         return factors(distribution), chunk.log_probs(distribution), loss.ent_coef and chunk.entropies(distribution)
 
-    before = list(map(evaluate, actor.chunks(loss.episodes)))
+    # The old distributions are kept if they are small. Otherwise each attempt evaluates them again, a chunk at a time.
+    small = loss.episodes.n_steps * actor.n_outputs <= MAX_CHUNK_NUMBERS
+    kept = [evaluate(chunk, start) for chunk in actor.chunks(loss.episodes)] if small else None
 
-    def move_to(vector: th.Tensor) -> None:
-        for parameter, values in zip(parameters, unflatten(vector, parameters), strict=True):
-            parameter.copy_(values)
-
-    def kl_and_change_in_loss() -> list[float]:
+    def kl_and_change_in_loss(candidate: th.Tensor) -> list[float]:
         kl = change_in_loss = 0.0
-        for chunk, (old, old_log_probs, old_entropies) in zip(actor.chunks(loss.episodes), before, strict=True):
-            new, log_probs, entropies = evaluate(chunk)
+        for number, chunk in enumerate(actor.chunks(loss.episodes)):
+            old, old_log_probs, old_entropies = kept[number] if kept else evaluate(chunk, start)
+            new, log_probs, entropies = evaluate(chunk, candidate)
             kl += chunk.unpadded(kl_divergence(old, new)).sum().item()
-            # The old policy sampled the actions, so the new one is judged by importance ratios, less 1.
+            # The old policy sampled the actions, so the new one's loss weighs them by their importance ratios.
+            # The old one's ratios are 1, which makes the change in each ratio expm1 of the change in log-probability.
             change_in_loss += loss.of(chunk, th.expm1(log_probs - old_log_probs), entropies - old_entropies).item()
         return inputs.ranks.total(kl / n_steps, change_in_loss)
 
@@ -129,8 +159,7 @@ def line_search(inputs: UpdateInputs, change: th.Tensor, target_kl: float, n_ste
     try:
         for attempt in range(15):
             candidate = start + 0.8**attempt * change
-            move_to(candidate)
-            kl, change_in_loss = kl_and_change_in_loss()
+            kl, change_in_loss = kl_and_change_in_loss(candidate)
             if kl <= target_kl and change_in_loss < 0:
                 accepted = candidate
                 return kl

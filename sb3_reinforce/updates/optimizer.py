@@ -1,8 +1,13 @@
 """The default rule: one step of the policy's torch optimizer."""
 
+import inspect
+import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch as th
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_reinforce.policies.vectors import unflatten
@@ -10,11 +15,24 @@ from sb3_reinforce.updates.base import UpdateInputs
 
 # Adam ignores the scale of the reward as long as its epsilon is far below every real gradient.
 ADAM_EPSILON = 1e-16
+SMALLEST_RETURN = 1e-12  # below this, the gradient's entries come near that epsilon
+# The float objects that torch and SB3 pass as eps when nobody has chosen one, among SB3's other constants.
+LIBRARY_DEFAULTS = (
+    inspect.signature(th.optim.Adam).parameters["eps"].default,
+    *ActorCriticPolicy.__init__.__code__.co_consts,
+    *MaskableActorCriticPolicy.__init__.__code__.co_consts,
+)
 
 
 @dataclass
 class OptimizerUpdate:
     def step(self, inputs: UpdateInputs) -> dict[str, float]:
+        if 0 < np.abs(inputs.loss.episodes.returns).max() < SMALLEST_RETURN:
+            warnings.warn(
+                f"All returns of a batch are below {SMALLEST_RETURN} in size, so small that the optimizer may "
+                "stall. If that is the scale of the rewards, multiply them by a constant.",
+                stacklevel=1,
+            )
         optimizer = inputs.actor.policy.optimizer
         update_learning_rate(optimizer, inputs.learning_rate)
         descend(optimizer, inputs.actor.parameters, inputs.gradient)
@@ -26,16 +44,29 @@ def descend(optimizer: th.optim.Optimizer, parameters: list[th.nn.Parameter], gr
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None
+        # torch's fused step pairs numbers by their place in memory, so it would scramble tensors in any other layout.
+        if group.get("fused") and not all(_is_contiguous(optimizer, parameter) for parameter in group["params"]):
+            group["fused"] = False
     for parameter, part in zip(parameters, unflatten(gradient, parameters), strict=True):
         parameter.grad = part
     optimizer.step()
 
 
+def _is_contiguous(optimizer: th.optim.Optimizer, parameter: th.nn.Parameter) -> bool:
+    """Whether the parameter is contiguous, and its state too, which keeps the layout that it was created in."""
+    state = optimizer.state.get(parameter, {}).values()
+    return all(tensor.is_contiguous() for tensor in (parameter, *state) if isinstance(tensor, th.Tensor))
+
+
 def tune_adam(optimizer: th.optim.Optimizer, given: dict) -> None:
-    """Fill in the settings of Adam that are not among those ``given`` by the user."""
-    if type(optimizer) is th.optim.Adam:
-        for group in optimizer.param_groups:
-            if "eps" not in given:
-                group["eps"] = ADAM_EPSILON
-            if not {"fused", "foreach", "differentiable"} & set(given):
-                group["fused"] = True
+    """Fill in the settings of Adam that neither the user, in ``given``, nor the policy's class has chosen."""
+    if type(optimizer) is not th.optim.Adam:
+        return
+    eps = optimizer.defaults["eps"]
+    # An eps that someone wrote is another object than a library's default, even where the two are equal.
+    eps_is_default = "eps" not in given and any(eps is default for default in LIBRARY_DEFAULTS)
+    for group in optimizer.param_groups:
+        if eps_is_default and group["eps"] == eps:
+            group["eps"] = ADAM_EPSILON
+        if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
+            group["fused"] = True
