@@ -1,10 +1,12 @@
 """The ``sb3-reinforce`` command: the Zoo's own scripts, with REINFORCE as the default algorithm."""
 
 import argparse
+import builtins
 import importlib
-import re
 import runpy
+import symtable
 import sys
+from contextlib import suppress
 
 from sb3_reinforce.zoo import register
 
@@ -30,19 +32,38 @@ def main() -> None:
     parsed = parser.parse_args()
     module, defaults = COMMANDS[parsed.command]
     register()
-    sys.argv = [f"sb3-reinforce {parsed.command}", *defaults, *_quote_words(parsed.arguments)]
-    if parsed.command == "record_video":  # has no function to call
+    sys.argv = [f"sb3-reinforce {parsed.command}", *defaults, *_with_python_values(parsed.arguments)]
+    if parsed.command == "record_video":  # This script has no function to call.
         runpy.run_module(module, run_name="__main__")
     else:
         getattr(importlib.import_module(module), parsed.command)()
 
 
-def _quote_words(arguments: list[str]) -> list[str]:
+def _with_python_values(arguments: list[str]) -> list[str]:
     """The Zoo evaluates the values of -params as Python, so ``baseline:value`` would be a NameError."""
     result, option = [], None
     for argument in arguments:
-        option = argument if argument.startswith("-") else option
-        key, _, value = argument.partition(":")
-        is_word = re.fullmatch(r"lin_\S+|[A-Za-z_]\w*", value) and value not in ("None", "True", "False")
-        result.append(f"{key}:{value!r}" if is_word and option in ("-params", "--hyperparams") else argument)
+        if argument.startswith("-"):
+            option = argument
+        elif option in ("-params", "--hyperparams"):
+            name, _, value = argument.partition(":")
+            if not value:
+                raise ValueError(f"{option} takes name:value, with no space after the colon, not {argument!r}.")
+            argument = f"{name}:{_as_python(value.strip())}"
+        result.append(argument)
     return result
+
+
+def _as_python(text: str) -> str:
+    """An expression that the Zoo can evaluate stays as it is. A single word, or any other text, is read as YAML."""
+    # These come with the [zoo] extra, so they are imported only after register() has looked for it.
+    import yaml  # type: ignore[import-untyped]
+    from rl_zoo3 import utils
+
+    with suppress(SyntaxError):
+        names = set(symtable.symtable(text, "-params", "eval").get_identifiers())
+        if names != {text} and names <= {*vars(utils), *vars(builtins)}:
+            return text
+    with suppress(yaml.YAMLError):
+        return repr(yaml.safe_load(text))
+    return repr(text)

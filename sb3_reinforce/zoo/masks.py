@@ -13,7 +13,7 @@ class _Array(np.ndarray):
 
 class _Dict(dict):
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # a copy must not drag the env along
+        return dict, (dict(self),)  # A copy is a plain dict, because copying action_masks would copy the env.
 
 
 class ObservationsWithMasks(VecEnvWrapper):

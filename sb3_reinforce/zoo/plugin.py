@@ -1,10 +1,8 @@
 """Hooks REINFORCE into the installed Zoo. Other algorithms pass through unchanged."""
 
-import io
 import sys
+import warnings
 from collections import OrderedDict
-from contextlib import redirect_stdout
-from copy import copy
 from pathlib import Path
 from pprint import pformat
 from typing import Any
@@ -31,7 +29,7 @@ def install() -> None:
     utils.ALGOS[NAME] = REINFORCE
     hyperparams_opt.HYPERPARAMS_SAMPLER[NAME] = search_space.sample
     hyperparams_opt.HYPERPARAMS_CONVERTER[NAME] = search_space.convert
-    # Changed on the class, so that scripts which imported it earlier follow.
+    # The methods are replaced on the class, so that scripts which have already imported it get them too.
     ExperimentManager.read_hyperparameters = _read_hyperparameters  # type: ignore[method-assign]
     ExperimentManager.create_envs = _create_envs  # type: ignore[method-assign]
     ExperimentManager.objective = _objective  # type: ignore[method-assign]
@@ -48,30 +46,27 @@ def _read_hyperparameters(self: ExperimentManager) -> tuple[dict[str, Any], dict
     changes = dict(self.custom_hyperparams or {})
     if self.storage and self.study_name and self.trial_id is not None:
         changes = overridden(self.load_trial(self.storage, self.study_name, self.trial_id), changes)
-    # The Zoo would merge the changes into the config without our rules for overriding, so it reads the config alone.
-    reader = copy(self)
-    reader.custom_hyperparams = reader.trial_id = None
-    try:
-        with redirect_stdout(io.StringIO()):  # it would print the settings without the changes
-            entry, _ = _zoo_read_hyperparameters(reader)
-    except (AttributeError, TypeError) as error:
-        raise ValueError(
-            f"{self.config} must map {self.env_name.gym_id} or default to its settings, indented below it."
-        ) from error
-    self.eval_env_kwargs = reader.eval_env_kwargs
-    if self.trained_agent and "normalize" not in entry:
-        # The Zoo goes on with the earlier run's statistics whatever the config says, but would not save them.
-        earlier, _ = utils.get_saved_hyperparams(str(Path(self.trained_agent).parent / self.env_name))
-        if earlier.get("normalize"):
-            entry = {**entry, "normalize": earlier["normalize"]}
-    entry = config.clean(entry, changes)
-    print(f"Settings from {self.config}:\n{pformat(entry)}")
-    return config.with_schedules(entry), OrderedDict(sorted(entry.items()))
+    entry_name, entry = config.read_entry(self.config, self.env_name.gym_id, self._is_atari)
+    settings = config.clean(entry, changes)
+    if "env_kwargs" in settings and self.env_kwargs:
+        settings["env_kwargs"] = self.env_kwargs  # As in the Zoo, --env-kwargs replaces them whole.
+    if self.trained_agent:
+        settings |= _earlier_normalization(Path(self.trained_agent).parent / self.env_name, settings)
+    print(f"Settings from the entry {entry_name} of {self.config}:\n{pformat(settings)}")
+    return config.for_training(settings), OrderedDict(sorted(config.for_saving(settings).items()))
+
+
+def _earlier_normalization(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The Zoo goes on with an earlier run's statistics whatever the config says, but saves them only if it says so."""
+    normalize = utils.get_saved_hyperparams(str(folder))[0].get("normalize") or (folder / "vecnormalize.pkl").exists()
+    if normalize and not settings.get("normalize", True):
+        warnings.warn("normalize stays on, because the model to continue was trained with it.", stacklevel=1)
+    return {"normalize": normalize} if normalize else {}
 
 
 def _create_envs(self: ExperimentManager, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
     env = _zoo_create_envs(self, n_envs, eval_env, no_log)
-    # The training env too, since EvalCallback wants the same wrappers around both.
+    # The training env is wrapped too, because EvalCallback expects the same wrappers around both envs.
     return with_masks(env) if self.algo == NAME else env
 
 
@@ -81,7 +76,7 @@ def _objective(self: ExperimentManager, trial: optuna.Trial) -> float:
     except ValueError as error:
         if self.algo != NAME:
             raise
-        # A sampled option may not go with the config's. The Zoo prunes for that only once a model is built.
+        # A sampled option may conflict with the config. The Zoo prunes a trial only for errors during training.
         raise optuna.TrialPruned(str(error)) from error
 
 

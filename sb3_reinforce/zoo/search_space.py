@@ -24,4 +24,5 @@ def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     options = dict(sampled_params)
     options["gamma"] = 1 - options.pop("one_minus_gamma")
     options["update_kwargs"] = {name: options.pop(name) for name in ("target_kl", "damping") if name in options}
+    options["target_kl"] = None  # One at the top level of the config would override the sampled one.
     return overridden({}, options)
