@@ -76,7 +76,7 @@ class Progress(BaseCallback):
     def __init__(self, clock=time.process_time, seconds=np.inf, threshold=np.inf):
         super().__init__()
         self.clock, self.limit, self.threshold = clock, seconds, threshold
-        self.episodes, self.n_learned, self.n_collected, self.solved = [], 0, 0, False
+        self.episodes, self.solved = [], False
 
     def _on_training_start(self):
         self.start = self.clock()
@@ -97,7 +97,6 @@ class Progress(BaseCallback):
         if self.ours:  # only episodes that are learned from count
             episodes = self.model.rollout_buffer.episodes
             self._add(summary for summary, _ in episodes.statistics)
-            self.n_learned, self.n_collected = self.n_learned + episodes.n_steps, self.num_timesteps
 
 
 def train(algo, env_id, entry, seed, seconds=np.inf, threshold=np.inf, clock=time.process_time):
@@ -109,7 +108,6 @@ def train(algo, env_id, entry, seed, seconds=np.inf, threshold=np.inf, clock=tim
         "steps": model.num_timesteps,
         "episodes": np.array(progress.episodes),
         "solved": progress.solved,
-        "discarded": 1 - progress.n_learned / progress.n_collected if progress.n_collected else 0.0,
     }
 
 

@@ -41,12 +41,11 @@ def main():
                 spread([score(run, 10) for run in ppo]),
                 f"{np.mean([run['seconds'] for run in ours]):.0f}",
                 " / ".join(f"{np.mean([run['steps'] for run in runs]) / 1000:,.0f}k" for runs in (ours, ppo)),
-                f"{np.mean([run['discarded'] for run in ours]):.0%}",
             ]
         )
         plot_curves({"REINFORCE": list(map(curve, ours)), "PPO": list(map(curve, ppo))}, "CPU seconds", "return", ax)
         ax.axhline(target, color="grey", linestyle="--")
         ax.set_title(env_id)
     save_figure(figure, "control")
-    header = ["env", "target", "REINFORCE", "PPO", "PPO's last 10", "CPU seconds", "steps, ours / PPO's", "discarded"]
+    header = ["env", "target", "REINFORCE", "PPO", "PPO's last 10", "CPU seconds", "steps, ours / PPO's"]
     publish("control", header, rows)

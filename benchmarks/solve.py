@@ -48,7 +48,6 @@ def table_rows(title, results):
             "" if is_ours else ratio,
             f"{median(runs, 'steps'):,.0f}" if known else "",
             f"{sum(run['solved'] for run in runs)} of {len(runs)} in {limit:g} s",
-            f"{np.mean([run['discarded'] for run in runs]):.0%}" if is_ours else "",
         ]
 
 
@@ -76,5 +75,5 @@ def main():
     axes[0].set_ylabel("mean of the last 20 returns")
     axes[0].legend()
     save_figure(figure, "solve")
-    header = ["env (threshold)", "algorithm", "seconds", "REINFORCE is sooner by", "steps", "solved", "discarded"]
+    header = ["env (threshold)", "algorithm", "seconds", "REINFORCE is sooner by", "steps", "solved"]
     publish("solve", header, rows)

@@ -40,8 +40,9 @@ def stepping(env):
 
 
 def share_in_env(model):
-    """The share of further training's time that goes to stepping the env in episodes that are learned from."""
-    step, spent = model.env.step, []
+    """The share of further training's time that goes to stepping the env."""
+    stepper = model._collector.stepper
+    step, spent = stepper.step, []
 
     def timed_step(actions):
         start = time.perf_counter()
@@ -49,10 +50,10 @@ def share_in_env(model):
         spent.append(time.perf_counter() - start)
         return result
 
-    model.env.step, work = timed_step, learning(model, 20_000)
-    steps_before, start = model.num_timesteps, time.perf_counter()
-    learned = work()
-    return sum(spent) / (time.perf_counter() - start) * learned / (model.num_timesteps - steps_before)
+    stepper.step, work = timed_step, learning(model, 20_000)
+    start = time.perf_counter()
+    work()
+    return sum(spent) / (time.perf_counter() - start)
 
 
 def a2c(env):

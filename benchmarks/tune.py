@@ -20,7 +20,6 @@ from sb3_reinforce.zoo import search_space
 
 SEEDS = range(10)
 PATIENCE = 3  # CPU seconds, after which a run has failed and counts as twice as long
-MAX_DISCARDED = 0.15
 NETWORKS = {"linear": [], "32": [32], "32x32": [32, 32], "64x64": [64, 64]}
 
 
@@ -47,7 +46,7 @@ def mean_seconds(trial, env_id):
     trial.set_user_attr("entry", entry)
     for seed in SEEDS:
         run = train("reinforce", env_id, entry, seed, PATIENCE, TASKS[env_id][0])
-        times.append(run["seconds"] if run["solved"] and run["discarded"] <= MAX_DISCARDED else 2 * PATIENCE)
+        times.append(run["seconds"] if run["solved"] else 2 * PATIENCE)
         trial.report(np.mean(times), seed)
         if trial.should_prune() or np.mean(times) == 2 * PATIENCE:
             raise optuna.TrialPruned

@@ -11,13 +11,14 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce import options
 from sb3_reinforce.baselines import Baseline, ValueBaseline
+from sb3_reinforce.collecting import random_states
 from sb3_reinforce.collecting.collector import Collector
-from sb3_reinforce.collecting.plan import Plan
+from sb3_reinforce.collecting.plan import Plan, even_quotas
+from sb3_reinforce.collecting.temporary_changes import left_as_found
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
@@ -63,7 +64,7 @@ def gradient_statistics(
 ) -> GradientStatistics:
     """Sample episodes and measure their gradients, with the model's estimator and its baseline as it stands.
 
-    The model and its later training are left unchanged.
+    The model is left unchanged, and the env's ``np_random`` is put back.
 
     :param model: The model to measure.
     :param n_episodes: The number of episodes to sample, rounded up to whole groups.
@@ -74,8 +75,8 @@ def gradient_statistics(
     baseline.actor, baseline.ranks = model.actor, Ranks()
     size = baseline.group_size or 1
     check.count("n_episodes", n_episodes, least=3 * size)
-    plan = Plan(model.options, -(-n_episodes // size) * size, baseline.group_size, baseline.greedy_reference)
-    return _measure(model.actor, _sample(model, plan, env, (seed,)), baseline)
+    episodes = _sample(model, env, (seed,), -(-n_episodes // size), baseline.group_size, baseline.greedy_reference)
+    return _measure(model.actor, episodes, baseline)
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def compare_baselines(
 ) -> Comparison:
     """Score estimators and baselines on the same episodes, each baseline newly fitted to as many other episodes.
 
-    The model and its later training are left unchanged.
+    The model is left unchanged, and the env's ``np_random`` is put back.
 
     :param model: The policy to measure.
     :param baselines: As the model's ``baseline`` takes them.
@@ -133,7 +134,7 @@ def compare_baselines(
 
     greedy = any(baseline.greedy_reference for baseline in named.values())
     scored, *fitting = (
-        _sample(model, Plan(model.options, count, 1 if greedy else None, greedy), env, (seed, part))
+        _sample(model, env, (seed, part), count, 1 if greedy else None, greedy)
         for part, count in enumerate([n_episodes, *[n_episodes // N_FITTING_BATCHES] * N_FITTING_BATCHES], 1)
     )
     results = {}
@@ -178,25 +179,19 @@ class GradientStatisticsCallback(BaseCallback):
                     self.logger.record(f"gradient/{name}{suffix}", number)
 
 
-def _sample(model: REINFORCE, plan: Plan, env: Any, stream: tuple[int, ...]) -> Episodes:
+def _sample(
+    model: REINFORCE, env: Any, stream: tuple[int, ...], n_groups: int, size: int | None, greedy: bool
+) -> Episodes:
     env = model.env if env is None else env
     if env is None:
         raise ValueError("This model has no env to sample in. Pass env=.")
     env = as_vec_env(env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
     rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=stream))
-    collector = Collector(env, model.actor, model.use_masking)
-    collector.learns = False
-    normalizer = unwrap_vec_normalize(env)
-    was_training = normalizer and normalizer.training
-    try:
-        if normalizer:
-            normalizer.training = False
-        with collector.attach(callbacks=False):
-            episodes = collector.collect(plan, rng, model.seed is not None, lambda *_: True)
-    finally:
-        if normalizer:
-            normalizer.training = bool(was_training)
+    plan = Plan(model.options, even_quotas(n_groups, size, greedy, env.num_envs, rng), 0, None)
+    with left_as_found(env):
+        collector = Collector(env, size is not None, random_states.drawn_for(env, rng))
+        episodes = collector.collect(plan, model.actor, model.use_masking, rng)
     assert episodes is not None
     return episodes
 

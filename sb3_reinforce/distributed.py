@@ -1,6 +1,7 @@
 """Sums and gathers over the processes (ranks) that train one model, so that other code is the same for one or many."""
 
 import atexit
+import io
 import os
 import traceback
 from collections.abc import Iterator
@@ -105,9 +106,11 @@ class TorchRanks(Ranks):
         return items
 
     def broadcast(self, item: T) -> T:
-        items = [item]
+        content = io.BytesIO()
+        th.save(item, content)  # so that tensors on rank 0's GPU can arrive on the CPU
+        items = [content.getvalue()]
         dist.broadcast_object_list(items, src=0, group=self.group)
-        return items[0]
+        return th.load(io.BytesIO(items[0]), map_location="cpu", weights_only=False)
 
     @contextmanager
     def together(self) -> Iterator[None]:

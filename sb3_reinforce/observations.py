@@ -18,7 +18,9 @@ def map_arrays(function: Callable[..., Any], *batches: Any) -> Any:
 
 
 def take(observations: Observations, rows: Any) -> Observations:
-    return map_arrays(lambda array: array[rows], observations)
+    if isinstance(observations, dict):
+        return {key: array[rows] for key, array in observations.items()}
+    return observations[rows]
 
 
 def by_key(structure: Any) -> dict[Any, Any]:

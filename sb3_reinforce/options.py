@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
@@ -63,6 +64,16 @@ class Options:
 
     def overridden(self, changes: Mapping[str, Any]) -> "Options":
         return replace(self, **overridden(vars(self), changes))
+
+    def plain_values(self) -> dict[str, Any]:
+        """The options that hold no code, as schedules and baselines of the user's own do."""
+
+        def is_plain(value: Any) -> bool:
+            if isinstance(value, dict):
+                return all(map(is_plain, value.values()))
+            return isinstance(value, str | Real | None)
+
+        return {name: value for name, value in vars(self).items() if is_plain(value)}
 
     def has_baseline_of(self, other: "Options") -> bool:
         if is_custom(self.baseline) or is_custom(other.baseline):

@@ -3,9 +3,10 @@
 import inspect
 import threading
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -24,20 +25,28 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines import Baseline, ValueBaseline
-from sb3_reinforce.collecting.collector import Collector, StepHook
-from sb3_reinforce.collecting.plan import Plan, plan_batch
+from sb3_reinforce.collecting import random_states
+from sb3_reinforce.collecting.collector import Collector
+from sb3_reinforce.collecting.history import History
+from sb3_reinforce.collecting.loop import EnvStep, StepHook
+from sb3_reinforce.collecting.normalization import NormalizerSnapshot
+from sb3_reinforce.collecting.plan import plan_batch
+from sb3_reinforce.collecting.temporary_changes import Replaced
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.compat import keywords, logs, saved_file, saving
 from sb3_reinforce.compat.buffer import DictEpisodeBuffer, EpisodeBuffer
 from sb3_reinforce.compat.callbacks import ProgressBar, StepLocals, does_nothing, show_step
 from sb3_reinforce.compat.saved_file import Checkpoint, Location
+from sb3_reinforce.compat.weight_watch import WeightWatch
 from sb3_reinforce.distributed import Ranks, TorchRanks
+from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import Loss, standardized
 from sb3_reinforce.observations import by_key
 from sb3_reinforce.options import OPTION_NAMES, Options, is_custom, make_baseline, make_update_rule, option
 from sb3_reinforce.policies import numpy_sampler
-from sb3_reinforce.policies.actors import Actor, make_actor
+from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
 from sb3_reinforce.policies.named import POLICY_ALIASES
+from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import UpdateInputs
@@ -46,6 +55,7 @@ from sb3_reinforce.updates.optimizer import tune_adam
 Self = TypeVar("Self", bound="REINFORCE")
 
 DEFAULT_TIMESTEPS = 300_000
+SEEDS_PER_RANK = 2**20  # env i of rank r is seeded with seed + r * SEEDS_PER_RANK + i
 # torch initialises weights from its global generator, so threads must seed it and build their policies in turn.
 _BUILDING = threading.RLock()
 
@@ -90,6 +100,9 @@ class REINFORCE(OnPolicyAlgorithm):
     rollout_buffer: EpisodeBuffer
     actor: Actor
     fitted_baseline: Baseline
+    _history: History
+    _resuming: bool  # True from load() until training goes on
+    _weight_watch: WeightWatch | None = None  # while any rank has a callback
     _collector: Collector | None = None
     _policy: Any = None  # until _setup_model has built it
 
@@ -155,7 +168,6 @@ class REINFORCE(OnPolicyAlgorithm):
         self._options = options  # SB3 has assigned n_steps, which overrides n_episodes
         self.distributed = distributed
         self.use_masking = True
-        self.typical_length = 0.0  # of the episodes of earlier batches
         self._auto_device = device == "auto"
         if _init_setup_model:
             self._setup_model()
@@ -192,43 +204,43 @@ class REINFORCE(OnPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             iteration = 0
-            with self._collector_for(self.env).attach(callbacks=not does_nothing(callback)):
+            with self._watching(self.env, callback):
                 callback.on_training_start(StepLocals(locals()), globals())
-                while self.num_timesteps < total_timesteps:
-                    # Schedules are read at the start of the batch, since its end can lie beyond the total.
-                    self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                    callback.update_locals({"iteration": iteration})
-                    if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
-                        break
-                    iteration += 1
-                    if log_interval and iteration % log_interval == 0:
-                        self.dump_logs(iteration)
+            while self.num_timesteps < total_timesteps:
+                # Schedules are read at the start of the batch, since its end can lie beyond the total.
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                callback.update_locals({"iteration": iteration})
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
+                    break
+                iteration += 1
+                if log_interval and iteration % log_interval == 0:
+                    self.dump_logs(iteration)
+                if self._batch_is_on_policy():
                     with self._threads_for_update():
                         self.train()
+            self._redraw_sde_noise()
             callback.on_training_end()
         return self
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer with whole episodes, their returns and their advantages. False if a callback stopped that."""
-        collector, ranks = self._collector_for(env), self._ranks
-        with collector.attach(callbacks=not does_nothing(callback)):
-            rollout_buffer.reset()
-            callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
+        rollout_buffer.reset()
+        callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
+        with self._watching(env, callback):
             callback.on_rollout_start()
-            self._plan, baseline = self._plan_batch(), self.fitted_baseline
-            rng, start = self._batch_rng(), self.num_timesteps
-            self.n_batches += 1
-            episodes = collector.collect(self._plan, rng, self._seeded, self._step_hook(callback))
+        self._note_weights()
 
-            n_stopped, n_stepped = ranks.total(episodes is None, self.num_timesteps - start)
-            self.num_timesteps = start + int(n_stepped)
-            collector.normalizer.pool(ranks)
-            if episodes is None or n_stopped:
+        # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
+        rng = np.random.default_rng([self._stream_seed, self.rank, self.n_batches])
+        self.n_batches += 1
+        baseline = self.fitted_baseline
+        self._plan = plan_batch(self.options, baseline, self._history, self.n_envs, self._ranks, rng)
+        with self._watching(env, callback):
+            episodes = self._play(self._collector_for(env), callback, rng)
+            if episodes is None:
                 return False
-            logs.record_rollout(self.logger, episodes, n_stepped, ranks)
-            self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
             with self._threads_for_update():
-                rollout_buffer.fill(episodes, baseline.checked_prediction(episodes), self.actor.log_probs)
+                rollout_buffer.fill(episodes, baseline.checked_prediction, self.actor.log_probs)
             callback.on_rollout_end()
         return True
 
@@ -260,13 +272,13 @@ class REINFORCE(OnPolicyAlgorithm):
 
         # The step.
         inputs = UpdateInputs(self.actor, loss, gradient, self.lr_schedule(progress), progress, ranks)
-        logged = self._update_rule.step(inputs)
+        with updating_running_statistics(self.actor, episodes, ranks):
+            logged = self._update_rule.step(inputs)
         self._n_updates += 1
 
         # Fitting comes last, because a baseline that had seen these episodes would have biased their gradient.
         for baseline in filter(None, (self.fitted_baseline, self._critic)):
             baseline.fit(episodes)
-        self.typical_length = (n_steps / n_episodes + (self.typical_length or n_steps / n_episodes)) / 2
 
         logged.update(policy_loss=policy_loss, entropy=entropy / n_steps, grad_norm=norm)
         logs.record_update(self.logger, logged, inputs, self.rollout_buffer.values.ravel(), self._n_updates)
@@ -297,45 +309,88 @@ class REINFORCE(OnPolicyAlgorithm):
             self.policy.reset_noise(len(first))  # new noise at every step, as in training
         return self.policy.predict(observation, state, episode_start, deterministic)
 
-    def _plan_batch(self) -> Plan:
-        first = self.n_batches == 0
-        return plan_batch(self.options, self.fitted_baseline, self.typical_length, self.n_envs, self._ranks, first)
+    # Collecting
 
-    def _batch_rng(self) -> np.random.Generator:
-        """Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly."""
-        return np.random.default_rng([self._stream_seed, self.rank, self.n_batches])
+    def _play(self, collector: Collector, callback: BaseCallback, rng: np.random.Generator) -> Episodes | None:
+        """Play the planned batch, and pool over the ranks what is known about it. None if any rank was stopped."""
+        ranks, start, normalizer = self._ranks, self.num_timesteps, NormalizerSnapshot(collector.env)
+        on_step = None if does_nothing(callback) else self._step_hook(callback)
+        try:
+            episodes = collector.collect(self._plan, self.actor, self.use_masking, rng, on_step)
+        except ValueError:  # a NaN from the env may have reached the statistics
+            normalizer.restore()
+            raise
+        finally:
+            self.num_timesteps = start + collector.n_steps
+        normalizer.pool(ranks)
 
-    @property
-    def _seeded(self) -> bool:
-        return self.seed is not None or self._ranks.count > 1
+        reports = ranks.gather(collector.report(with_random_states=self.seed is not None))
+        self._history, n_steps = self._history.after(reports), sum(report.n_steps for report in reports)
+        self.num_timesteps = start + n_steps
+        if episodes is None or not all(report.played for report in reports):
+            return None
+        logs.record_rollout(self.logger, episodes, n_steps, ranks)
+        self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
+        return episodes
 
-    def _collector_for(self, env: VecEnv) -> Collector:
-        settings = env, self.actor, self.use_masking
-        if self._collector is None or self._collector.settings != settings:
-            self._collector = Collector(*settings)
+    def _collector_for(self, env: VecEnv, states: random_states.States | None = None) -> Collector:
+        shares_starts = self.fitted_baseline.group_size is not None
+        if self._collector is None or (self._collector.env, self._collector.shares_starts) != (env, shares_starts):
+            self._collector = Collector(env, shares_starts, states)
         return self._collector
+
+    def _watching(self, env: VecEnv, callback: BaseCallback) -> AbstractContextManager[None]:
+        return nullcontext() if does_nothing(callback) else self._collector_for(env).watch.watching(callback)
 
     def _step_hook(self, callback: BaseCallback) -> StepHook:
         """What SB3's own loop does after each step: count it, and show it to the callback."""
         self._last_episode_starts, numbers = np.ones(self.n_envs, bool), count()
 
-        def count_step(*_: Any) -> bool:
-            self.num_timesteps += self.n_envs
-            return True
-
-        def call_back(*step: Any) -> bool:
-            self.num_timesteps += self.n_envs
-            self._last_obs = step[0]
+        def call_back(step: EnvStep, n_steps: int) -> bool:
+            self.num_timesteps += n_steps
+            self._last_obs = step.obs
             go_on = show_step(callback, next(numbers), step)
-            self._last_obs, self._last_episode_starts = step[4], step[6]
+            self._last_obs, self._last_episode_starts = step.new_obs, step.dones
             return go_on
 
-        return count_step if does_nothing(callback) else call_back
+        return call_back
 
     def _threads_for_update(self) -> AbstractContextManager[None]:
         """One thread for a small MLP. The planned size decides, so that all ranks choose and round alike."""
         known = th.get_num_threads() > 1 and not is_custom(self.baseline) and numpy_sampler.supports(self.policy)
         return one_thread(known and self._plan.expected_steps * self.actor.n_weights <= SMALL_UPDATE)
+
+    # Callbacks and ranks must not make the policy that is updated differ from the one that played
+
+    def _note_weights(self) -> None:
+        """Before a batch. A callback may have changed the weights or the options, perhaps on one rank alone."""
+        if self._weight_watch and len(set(self._share_options_and(self._weight_watch.note(self.actor)))) > 1:
+            self._follow_rank_zero()
+            self._weight_watch.note(self.actor)
+
+    def _batch_is_on_policy(self) -> bool:
+        watch = self._weight_watch
+        return watch is None or watch.keeps_batch(changed=any(self._share_options_and(watch.saw_change(self.actor))))
+
+    def _share_options_and(self, item: Any) -> tuple[Any, ...]:
+        """Take on rank 0's options, and return every rank's item."""
+        items, options = zip(*self._ranks.gather((item, self.options.plain_values())), strict=True)
+        if options[self.rank] != options[0]:
+            self.options = replace(self.options, **options[0])
+        return items
+
+    def _follow_rank_zero(self) -> None:
+        """Give every rank the whole state of rank 0."""
+        if self._ranks.count > 1 and self.env is not None:
+            self._share_options_and(None)
+            normalizer = NormalizerSnapshot(self.env)
+            counters = {name: vars(self)[name] for name in ("num_timesteps", "_n_updates", "_resuming")}
+            own = self.get_parameters(), self._training_state(), normalizer.before, counters
+            parameters, state, statistics, counters = self._ranks.broadcast(own)
+            vars(self).update(counters)
+            self.set_parameters(parameters)
+            self._load_training_state(state)
+            normalizer.restore(statistics)
 
     # Options, and the parts that are built from them
 
@@ -382,6 +437,7 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _build_parts(self, policy: Any, options: Options) -> None:
         """Adopt this policy and these options, keeping the parts that they leave valid. An error changes nothing."""
+        policy = uncompiled(policy)
         same_policy = policy is self._policy
         same_baseline = same_policy and options.has_baseline_of(self._options)
         actor = self.actor if same_policy else make_actor(policy)
@@ -418,6 +474,7 @@ class REINFORCE(OnPolicyAlgorithm):
         both_spaces = self.observation_space, self.action_space
         check_policy_fits(self.policy_class, self.policy_kwargs, self.use_sde, *both_spaces)
         self._ranks = TorchRanks() if self.distributed else Ranks()
+        self._history = History.blank(self.n_envs, self._ranks.count)
         self._setup_lr_schedule()
         sde: Any = {} if issubclass(self.policy_class, MaskableActorCriticPolicy) else {"use_sde": self.use_sde}
         with _BUILDING:
@@ -430,13 +487,17 @@ class REINFORCE(OnPolicyAlgorithm):
         self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma)
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed SB3's generators, and start this model's own random streams from the beginning."""
+        """Seed SB3's generators and the envs' next reset, and start this model's own random streams anew."""
         if seed is not None:
             check.count("seed", seed, least=0)
             super().set_random_seed(int(seed) + self.rank)
-        self.seed = seed
+        self._start_streams(seed)
+
+    def _start_streams(self, seed: int | None) -> None:
+        self.seed, self.n_batches, self._resuming = seed, 0, False
         self._stream_seed = int(np.random.randint(2**31) if seed is None else seed)
-        self.n_batches = 0
+        if self.env is not None and (seed is not None or self._ranks.count > 1):
+            self.env.seed(self._stream_seed + self.rank * SEEDS_PER_RANK)
 
     def _setup_learn(
         self,
@@ -447,26 +508,43 @@ class REINFORCE(OnPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None
-        if self.distributed:
-            weights = {name: tensor.cpu() for name, tensor in self.policy.state_dict().items()}
-            self.policy.load_state_dict(self._ranks.broadcast(weights))
+        self._follow_rank_zero()
         if self.rank > 0:
             self.set_logger(Logger(folder=None, output_formats=[]))
+        collector = self._open_envs(self.env)
 
-        # SB3's reset doubles as the first batch's, so a run resets its envs alike however it is cut into pieces.
-        self._last_obs = self._collector = None
-        collector, self._plan = self._collector_for(self.env), self._plan_batch()
-        first = next(self._plan.rounds(self.env.num_envs, self._batch_rng(), self._seeded))
-        collector.prepare_reset(first)
-        total_timesteps, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
-        collector.unplayed = (first.seeds, self._last_obs)
-
+        # The collector has reset the envs, once and for all. SB3 would do so again, so it gets a stand-in.
+        stand_in = SimpleNamespace(num_envs=self.n_envs, reset=lambda: collector.first_observations)
+        with Replaced((self, "env", stand_in)):
+            total_timesteps, _ = super()._setup_learn(total_timesteps, None, reset_num_timesteps, tb_log_name)
         if progress_bar and self.rank == 0:
-            bar = ProgressBar()
-            bar.init_callback(self)
-            callback = CallbackList([callback, bar])
+            callback = CallbackList([self._init_callback(callback), bar := ProgressBar()])
             callback.model = self
+            bar.init_callback(self)
+        else:
+            callback = self._init_callback(callback)
+        self._weight_watch = WeightWatch() if any(self._ranks.gather(not does_nothing(callback))) else None
         return total_timesteps, callback
+
+    def _open_envs(self, env: VecEnv) -> Collector:
+        """The collector of earlier training, or a new one, which gives the envs their first reset."""
+        states, normalizer = None, NormalizerSnapshot(env)
+        if self._resuming and self.n_batches:  # with its first seed alone, a loaded model would replay its episodes
+            seed = (self._stream_seed + self.rank * SEEDS_PER_RANK + self.num_timesteps) % 2**32
+            states = random_states.to_resume(env, self._history.random_states[self.rank], seed)
+        elif self._resuming:
+            set_random_seed(self._stream_seed + self.rank)
+        if self._collector is not None:
+            self._collector.resume()
+        collector, self._resuming = self._collector_for(env, states), False
+        normalizer.pool(self._ranks)
+        return collector
+
+    def _redraw_sde_noise(self) -> None:
+        """``policy.predict`` uses gSDE's stored noise, which must have the sigma that has been learned or loaded."""
+        if self.use_sde:
+            with th.no_grad(), suppress(ValueError):  # torch refuses a sigma that has shrunk to 0
+                self.policy.reset_noise()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_collector": None}
@@ -521,6 +599,8 @@ class REINFORCE(OnPolicyAlgorithm):
         if print_system_info:
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
+        if kwargs.get("distributed") is True and TorchRanks().index > 0:
+            saved_file.wait_for(path)
         saved = saved_file.read(path, custom_objects or {}, print_system_info)
         if env is not None:
             env = cls._wrap_env(env, saved.settings.get("verbose", 0))
@@ -534,7 +614,12 @@ class REINFORCE(OnPolicyAlgorithm):
         settings = keywords.adopt(saving.settings_after_load(before, kwargs), kwargs)
         vars(model).update({name: value for name, value in settings.items() if name not in OPTION_NAMES})
         model.options = options = Options.among(settings)
+        # A model may be loaded at any time, as an opponent for instance. So the global generators are seeded only
+        # on request, or once the model learns again.
+        seed, model.seed = model.seed, kwargs.get("seed")
         model._setup_model()
+        model._start_streams(seed)
+        model._resuming = seed is not None and seed == before["seed"]
 
         model.set_parameters(saved.parameters)
         for name, value in saved.variables.items():
@@ -544,9 +629,6 @@ class REINFORCE(OnPolicyAlgorithm):
             if not options.has_baseline_of(Options.among(before)):
                 saved.state["baseline"] = model.fitted_baseline.state_dict()
             model._load_training_state(saved.state)
-        if model.seed is not None:
-            # Envs that draw from the global generators must not replay the first run either.
-            set_random_seed((model.seed + model.rank + model.num_timesteps) % 2**32)
         return model
 
     def get_parameters(self) -> dict[str, dict]:
@@ -571,6 +653,7 @@ class REINFORCE(OnPolicyAlgorithm):
             own = self.policy.optimizer.state_dict()
             parameters["policy.optimizer"] = saving.optimizer_state_to_load(own, parameters["policy.optimizer"])
         super().set_parameters(parameters, exact_match)
+        self._redraw_sde_noise()
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *saving.NOT_SAVED]
@@ -579,13 +662,14 @@ class REINFORCE(OnPolicyAlgorithm):
         """What a run needs, besides its parameters, to go on exactly where it was."""
         return {
             "n_batches": self.n_batches,
-            "typical_length": self.typical_length,
+            "history": vars(self._history),
             "baseline": self.fitted_baseline.state_dict(),
             "critic": self._critic and self._critic.state_dict(),
         }
 
     def _load_training_state(self, state: dict[str, Any]) -> None:
-        self.n_batches, self.typical_length = state.get("n_batches", 0), state.get("typical_length", 0.0)
+        self.n_batches = state["n_batches"]
+        self._history = History(**state["history"]).fitted_to(self.n_envs, self._ranks.count)
         self.fitted_baseline.load_state_dict(state["baseline"])
         if self._critic and state["critic"]:
             self._critic.load_state_dict(state["critic"])

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_reinforce.policies.sampling import Sampler
+from tests.envs import Unknown
 from tests.helpers import sgd_model
 
 
@@ -157,13 +158,14 @@ class FatedSampler(Sampler):
     def __init__(self, policy, fate):
         self.policy, self.fate = policy, fate
 
-    def sample(self, observations, masks):
+    def sample(self, observations, masks, envs):
         return np.array([self.fate.choose(self.policy[state]) for state in observations])
 
 
-def tabular_model(mdp, fate=None, n_envs=1, **options):
+def tabular_model(mdp, fate=None, n_envs=1, can_wait=True, **options):
     """A linear policy on one-hot states with no bias, whose weights are thus the MDP's logits."""
-    model = sgd_model(DummyVecEnv([lambda: MdpEnv(mdp, fate)] * n_envs), "LinearPolicy", **options)
+    env = DummyVecEnv([lambda: MdpEnv(mdp, fate)] * n_envs)
+    model = sgd_model(env if can_wait else Unknown(env), "LinearPolicy", **options)
     model.policy.action_net.bias.requires_grad_(False)
     model.policy.action_net.weight.data = th.tensor(mdp.logits().T, dtype=th.float32)
     return model
@@ -174,10 +176,12 @@ def expected_update(mdp, n_envs=1, earlier_batches=3, **options):
     fate = Fate()
     model = tabular_model(mdp, fate, n_envs, **options)
     _, callback = model._setup_learn(1)
-    model._collector.unplayed = None
+    model._collector.stepper.lose_track()
     real_sampler = model._collector._sampler
     # Only the source of chance is replaced. The real samplers are held against torch in their own tests.
-    model._collector._sampler = lambda rng: FatedSampler(softmax(mdp.logits()), fate) if rng else real_sampler(None)
+    model._collector._sampler = lambda actor, rng: (
+        FatedSampler(softmax(mdp.logits()), fate) if rng else real_sampler(actor, None)
+    )
     logits = model.policy.action_net.weight
 
     def update():
@@ -191,12 +195,22 @@ def expected_update(mdp, n_envs=1, earlier_batches=3, **options):
     for _ in range(earlier_batches):
         update()
     state = deepcopy((model.policy.state_dict(), model.fitted_baseline.state_dict()))
-    counts = model.typical_length, model.n_batches
+    counts = model._history, model.n_batches
+
+    def put_envs_back():
+        """Env 0 begins an episode. The others are in the middle of one, which an earlier policy began."""
+        stepper, envs = model._collector.stepper, model.env.unwrapped.envs
+        stepper._observations = np.array([envs[0].reset()[0]] + [len(mdp.starts)] * (n_envs - 1))
+        stepper._at_start = [0]
+        for env in envs[1:]:
+            env.state = len(mdp.starts)
 
     def experiment():
         model.policy.load_state_dict(state[0])
         model.fitted_baseline.load_state_dict(deepcopy(state[1]))
-        model.typical_length, model.n_batches = counts
+        model._history, model.n_batches = counts
+        if not options.get("can_wait", True) and not model.fitted_baseline.group_size:
+            put_envs_back()
         return update()
 
     return fate.expectation(experiment)

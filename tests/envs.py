@@ -6,6 +6,7 @@ from itertools import cycle
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 
 def box(*shape, bound=1.0):
@@ -135,6 +136,16 @@ class Bandit(gym.Env):
 
     def step(self, action):
         return self.observation, float(self.payoff(action)), True, False, {}
+
+
+class Unknown(VecEnvWrapper):
+    """Does nothing, but under a wrapper that it does not know, REINFORCE lets no env wait."""
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.venv.step_wait()
 
 
 gym.register("test/Masked-v0", Masked)

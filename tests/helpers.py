@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
@@ -26,15 +24,6 @@ def one_update(model, callback=None):
     before = flat(model.actor.parameters)
     model.learn(1, callback)
     return flat(model.actor.parameters) - before
-
-
-def train_on(model, episodes):
-    """One update from these episodes, in place of a batch that the model collects."""
-    model._setup_learn(1, reset_num_timesteps=False)
-    plan = model._plan_batch()
-    model._plan = replace(plan, expected_episodes=None) if plan.n_episodes else plan
-    model.rollout_buffer.fill(episodes, model.fitted_baseline.predict(episodes), model.actor.log_probs)
-    model.train()
 
 
 def shake(model, size=0.5, seed=0):

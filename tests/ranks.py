@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 from sb3_reinforce import REINFORCE, Baseline
 from tests.envs import Noise, box
-from tests.helpers import Hooks, weights
+from tests.helpers import Hooks, flat, weights
 
 SGD = {"learning_rate": 0.01, "policy_kwargs": {"optimizer_class": th.optim.SGD, "net_arch": [8]}}
 NATURAL = {"update": "natural", "update_kwargs": {"fisher_steps": 20, "cg_iterations": 4}}
@@ -73,8 +74,10 @@ def train_together(folder, results):
             weights(model),
             [replace(batch) for batch in hooks.batches],
             model.num_timesteps,
-            2 * hooks.n_calls,
+            sum(batch.n_steps for batch in hooks.batches),
         )
+
+    hand_over(folder, results)
 
     seen = []
     env = VecNormalize(Spy(make_env(), seen))
@@ -103,6 +106,46 @@ def train_together(folder, results):
             results[name] = type(error).__name__
         # Both processes live on, so it was not an exit that ended the other's wait.
         th.distributed.barrier()
+
+
+def hand_over(folder, results):
+    """Ways in which rank 0 alone comes to have the model that all are to train."""
+
+    def state(model):
+        moments = [flat([item["exp_avg"]]) for item in model.policy.optimizer.state.values()]
+        return weights(model), moments, model.learning_rate, model.num_timesteps
+
+    def adam(seed):
+        return REINFORCE("MlpPolicy", make_env(), n_steps=10, seed=seed, device="cpu", distributed=seed == 0)
+
+    model = adam(0)
+    for case in ("save and load", "save over an older file"):
+        model.learn(50, reset_num_timesteps=False)
+        if model.rank == 0:
+            time.sleep(0.3)  # a slow disk
+        model.save(folder / "model")
+        loaded = REINFORCE.load(folder / "model", make_env(), distributed=True)
+        results[case] = state(loaded.learn(100, reset_num_timesteps=False))
+
+    model = REINFORCE.load(folder / "model", make_env(), distributed=True) if model.rank == 0 else adam(0)
+    results["load on rank 0"] = state(model.learn(100, reset_num_timesteps=False))
+
+    model, other = adam(0), adam(1).learn(50)
+    if model.rank == 0:
+        model.set_parameters(other.get_parameters())
+        model.learning_rate = 0.01
+    results["set_parameters"] = state(model.learn(100))
+
+    def restore(hooks):
+        if model.n_batches == 1:
+            model.set_parameters(other.get_parameters())
+
+    def slow_down(_):
+        model.learning_rate /= 2
+
+    model = adam(0)
+    model.learn(200, Hooks(rollout_start=restore, rollout_end=slow_down) if model.rank == 0 else None)
+    results["a callback"] = state(model)
 
 
 def get_killed(folder, _):

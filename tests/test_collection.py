@@ -1,5 +1,7 @@
 """Every episode learned from is whole, in order, used once, and sampled by the policy being updated."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from sb3_reinforce import REINFORCE
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.observations import by_key, take
 from sb3_reinforce.returns import ESTIMATORS
-from tests.envs import ACTION_SPACES, OBSERVATION_SPACES, Diary, Noise, Scripted, box
+from tests.envs import ACTION_SPACES, OBSERVATION_SPACES, Diary, Noise, Scripted, Unknown, box
 from tests.helpers import Hooks, sgd_model, split, weights
 
 
@@ -85,16 +87,15 @@ def test_batches_are_whole_fresh_episodes(
     hooks = Hooks(rollout_start=before, rollout_end=after)
     model.learn(40 * n_envs, hooks)
     assert len(seen) == len(set(seen)) > 0
-    assert (
-        model.num_timesteps == sum(len(page) for env in envs for page in env.pages.values()) == n_envs * hooks.n_calls
-    )
+    assert model.num_timesteps == sum(len(page) for env in envs for page in env.pages.values())
 
 
-def test_ignored_steps_are_counted_and_logged():
-    env = DummyVecEnv([lambda: Monitor(Scripted([0] * 2)), lambda: Monitor(Scripted([0] * 10))])
+@pytest.mark.parametrize(("wrap", "n_steps", "discarded"), [(lambda env: env, 12, 0), (Unknown, 20, 0.4)])
+def test_ignored_steps_are_counted_and_logged(wrap, n_steps, discarded):
+    env = wrap(DummyVecEnv([lambda: Monitor(Scripted([0] * 2)), lambda: Monitor(Scripted([0] * 10))]))
     model = sgd_model(env, n_steps=1).learn(1, log_interval=None)
-    assert model.num_timesteps == 20
-    assert model.logger.name_to_value["rollout/discarded_fraction"] == pytest.approx(0.4)
+    assert model.num_timesteps == n_steps
+    assert model.logger.name_to_value["rollout/discarded_fraction"] == pytest.approx(discarded)
     assert sorted(info["l"] for info in model.ep_info_buffer) == [2, 10]
 
 
@@ -137,19 +138,29 @@ def test_envs_that_reuse_and_edit_their_data():
     assert len({info["calls"][0] for info in infos}) == len(infos)
 
 
-def test_the_lean_step_returns_what_sb3s_does():
-    class Stock(DummyVecEnv):
-        """A subclass is stepped as it is."""
+@pytest.mark.parametrize("vec_env_cls", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")])
+@pytest.mark.parametrize("space", ["box", "dict"])
+def test_the_lean_step_returns_what_sb3s_does(vec_env_cls, space):
+    ours, theirs = (
+        vec_env_cls([lambda: gym.wrappers.TimeLimit(Noise(OBSERVATION_SPACES[space]), 3)] * 2) for _ in "ab"
+    )
+    theirs.seed(0)
+    theirs.reset()
 
-    steps, names = {DummyVecEnv: [], Stock: []}, ("rewards", "new_obs", "dones", "infos")
-    for cls, log in steps.items():
-        env = cls([lambda: gym.wrappers.TimeLimit(Noise(OBSERVATION_SPACES["dict"]), 3)] * 2)
-        hooks = Hooks(lambda self, log=log: log.append([self.locals[name] for name in names]))
-        sgd_model(env, "MultiInputPolicy", n_steps=20).learn(1, hooks)
-        assert "step_wait" not in vars(env) and "reset" not in vars(env.envs[0].unwrapped)
-    for (our_rewards, *ours), (their_rewards, *theirs) in zip(*steps.values(), strict=True):
-        assert_array_equal(our_rewards.astype(np.float32), their_rewards)  # SB3 rounds them
-        np.testing.assert_equal(ours, theirs)
+    def compare(hooks):
+        found = hooks.locals
+        observations, rewards, dones, infos = theirs.step(found["clipped_actions"])
+        assert_allclose(found["rewards"], rewards, rtol=1e-6)  # DummyVecEnv rounds them to float32
+        np.testing.assert_equal([found["new_obs"], found["dones"], found["infos"]], [observations, dones, infos])
+        return hooks.n_calls < 30
+
+    assert (
+        sgd_model(ours, "MultiInputPolicy" if space == "dict" else "MlpPolicy").learn(1, Hooks(compare)).num_timesteps
+        == 60
+    )
+    assert not {"step_wait", "reset", "env_method"} & vars(ours).keys()
+    ours.close()
+    theirs.close()
 
 
 @pytest.mark.filterwarnings("ignore:Evaluation environment")
@@ -212,9 +223,15 @@ def test_a_schedule_is_read_where_the_batch_starts():
 def test_a_monitor_that_forbids_early_resets(vec_env_cls):
     kwargs = {"start_method": "fork"} if vec_env_cls is SubprocVecEnv else {}
     env = make_vec_env(
-        Noise, 2, vec_env_cls=vec_env_cls, vec_env_kwargs=kwargs, monitor_kwargs={"allow_early_resets": False}
+        partial(Noise, lengths=[4]),
+        2,
+        vec_env_cls=vec_env_cls,
+        vec_env_kwargs=kwargs,
+        monitor_kwargs={"allow_early_resets": False},
     )
-    assert REINFORCE("MlpPolicy", env, n_steps=5, seed=0).learn(60)._n_updates > 2
+    model = REINFORCE("MlpPolicy", env, n_steps=5, seed=0).learn(60, Hooks(lambda hooks: hooks.n_calls < 3))
+    assert model.learn(60)._n_updates > 2
+    assert env.get_attr("allow_early_resets") == [False, False]
     env.close()
 
 
@@ -247,16 +264,17 @@ def test_an_env_that_takes_turns_is_learned_from_on_both_sides(steps_per_call):
     model, hooks = sgd_model(TakesTurns([0]), n_steps=1), Hooks()
     while len(hooks.batches) < 200:
         model.learn(steps_per_call, hooks, reset_num_timesteps=False)
-    assert np.mean([batch.rewards for batch in hooks.batches]) == pytest.approx(0.5, abs=0.15)
+    assert [batch.rewards.item() for batch in hooks.batches] == [1, 0] * 100
 
 
 @pytest.mark.parametrize(
     "options", [{"n_steps": 3}, {"n_episodes": 3}, {"n_episodes": 6, "baseline": "greedy"}], ids=str
 )
-def test_monitor_files_list_the_episodes_that_are_learned_from(options, tmp_path):
+def test_monitor_files_list_the_episodes_that_the_update_uses(options, tmp_path):
     hooks = Hooks()
     sgd_model(make_vec_env(lambda: Noise(lengths=[1, 9]), 4, monitor_dir=tmp_path), **options).learn(300, hooks)
-    assert sorted(load_results(tmp_path).l) == sorted(np.concatenate([batch.lengths for batch in hooks.batches]))
+    used = [*hooks.batches, *(batch.references for batch in hooks.batches)]
+    assert sorted(load_results(tmp_path).l) == sorted(np.concatenate([part.lengths for part in used if part]))
 
 
 def test_reset_options_reach_the_batch():

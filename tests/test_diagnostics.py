@@ -77,7 +77,7 @@ def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():
 
 
 def test_the_optimal_baseline_minimises_the_exact_variance():
-    model = tabular_model(MDPS["ladder"], learning_rate=0.0, gamma=0.8, baseline="optimal", n_episodes=1500).learn(1)
+    model = tabular_model(MDPS["ladder"], learning_rate=0.0, gamma=0.8, baseline="optimal", n_episodes=4500).learn(1)
     candidates = np.linspace(-5, 5, 201)
     best = candidates[np.argmin([exact_statistics(MDPS["ladder"], "reward_to_go", 0.8, b)[0] for b in candidates])]
     assert model.fitted_baseline.total / model.fitted_baseline.weight == pytest.approx(best, abs=0.15)

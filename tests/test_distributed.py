@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sb3_reinforce import REINFORCE, Episodes
 from tests import ranks
 from tests.envs import Noise
-from tests.helpers import train_on, weights
+from tests.fixed_batches import train_on
+from tests.helpers import weights
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -74,6 +75,13 @@ def test_the_update_is_that_of_one_process_on_the_pooled_episodes(name, folder):
         assert episodes.n_episodes == (alone.n_episodes or episodes.n_episodes)
         train_on(alone, episodes)
     assert_allclose(weights_0, weights(alone), atol=2e-3 * np.abs(weights(alone) - start).max())
+
+
+@pytest.mark.parametrize(
+    "way", ["save and load", "save over an older file", "load on rank 0", "set_parameters", "a callback"]
+)
+def test_all_ranks_go_on_from_the_whole_state_of_rank_zero(way, folder):
+    assert_equal(*(result[way] for result in results_in(folder)))
 
 
 def test_unseeded_ranks_share_weights_and_normalisation(folder):

@@ -33,7 +33,8 @@ OUTCOMES = {
         np.array_equal(weights(found["loaded"]), weights(found["model"])) and re.search(r"\d\.\d", printed)
     ),
     "distributed": lambda found, _: np.array_equal(weights(REINFORCE.load("model")), weights(found["model"])),
-    "from-ppo": lambda found, _: Path("start.zip").exists() and found["env"].obs_rms.count > STEPS,
+    "from-ppo": lambda *_: Path("start.zip").exists(),
+    "envs": lambda found, printed: float(printed) == 0 and found["env"].obs_rms.count > STEPS,
     "logging": lambda *_: len(plt.gca().lines) == 2 and Path("curves.png").exists(),
     "options": lambda found, printed: float(printed) == found["model"].fitted_baseline.value > 1,
     "saving": lambda found, _: found["resumed"].num_timesteps == found["unbroken"].num_timesteps >= found["TOTAL"],
@@ -67,7 +68,7 @@ def test_code_blocks(name, tmp_path, monkeypatch, capsys):
 
 
 def test_the_tests_that_the_manual_names_exist():
-    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/*.py"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/*.py"))
     named = re.findall(r"`(test_\w+)`", PAGES["architecture"])
     assert named and [name for name in named if f"def {name}(" not in sources] == []
 

@@ -144,9 +144,9 @@ def test_the_usual_callbacks_and_tensorboard(tmp_path):
         50_000, usual, progress_bar=True
     )
     assert model.num_timesteps < 50_000
-    assert {"best_model.zip", "rl_model_800_steps.zip", "rl_model_vecnormalize_800_steps.pkl"} <= {
-        p.name for p in tmp_path.iterdir()
-    }
+    assert (tmp_path / "best_model.zip").exists()
+    n_checkpoints = usual[1].n_calls // 400
+    assert len(list(tmp_path.glob("rl_model_*_steps.zip"))) == len(list(tmp_path.glob("*.pkl"))) == n_checkpoints > 0
     tags = EventAccumulator(str(tmp_path / "REINFORCE_1")).Reload().Tags()["scalars"]
     assert {"rollout/ep_rew_mean", "rollout/discarded_fraction", "train/explained_variance", "eval/mean_reward"} <= set(
         tags

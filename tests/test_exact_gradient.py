@@ -78,6 +78,25 @@ def test_a_step_budget_gives_a_positive_multiple(n_envs, n_steps, baseline):
     assert is_exact(update, multiple * gradient)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_episodes": 2, "baseline": "linear"},
+        {"n_episodes": 2, "baseline": "leave_one_out"},
+        {"n_episodes": 2, "baseline": "greedy"},
+        {"n_steps": 2, "baseline": "mean"},
+    ],
+    ids=str,
+)
+def test_envs_that_cannot_wait(options):
+    mdp = MDPS["ladder"]
+    update = expected_update(mdp, 2, can_wait=False, gamma=GAMMA, estimator="discounted", **options)
+    gradient = mdp.true_gradient(GAMMA)
+    multiple = (update * gradient).sum() / (gradient**2).sum() if "n_steps" in options else 1
+    assert 0.5 < multiple < 2
+    assert is_exact(update, multiple * gradient)
+
+
 @pytest.mark.parametrize("baseline", ["mean", "optimal", "time", "linear", "value"])
 def test_the_first_batch_has_no_earlier_one_to_fit_to(baseline):
     mdp = MDPS["ladder"]

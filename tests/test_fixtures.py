@@ -19,7 +19,7 @@ from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.compat.migrations import unpickle
 from sb3_reinforce.compat.saved_file import FORMAT_VERSION
 from tests.envs import Masked, Noise, box
-from tests.helpers import train_on
+from tests.fixed_batches import train_on
 from tests.user_baselines import KeepsEpisodes
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -48,7 +48,7 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
     observations = take(model.env.reset(), rows)
     masks = np.array(env.env_method("action_masks"))[rows] if model.actor.masked else None
 
-    fast = NumpySampler(model.policy, len(rows), np.random.default_rng(0)).sample(observations, masks)
+    fast = NumpySampler(model.policy, np.random.default_rng(0)).sample(observations, masks)
     slow = TorchSampler(model.actor, np.random.default_rng(0)).sample(observations, masks)
     assert np.isclose(fast, slow, atol=1e-4).mean() > 0.9999
 
@@ -67,7 +67,7 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
             frequencies = np.eye(probabilities.shape[1])[draws[:, :, column]].mean(1)
             assert_allclose(frequencies, probabilities, atol=0.03)
             assert not frequencies[probabilities == 0].any()
-    greedy = NumpySampler(model.policy, len(rows), None).sample(observations, masks)
+    greedy = NumpySampler(model.policy, None).sample(observations, masks)
     assert_allclose(greedy, distribution.mode(), atol=1e-4)
 
 

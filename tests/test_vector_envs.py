@@ -9,7 +9,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.monitor import Monitor, load_results
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor, VecNormalize
 
 from sb3_reinforce import REINFORCE, GymnasiumVecEnv
 from sb3_reinforce.collecting import gymnasium_adapter
@@ -45,8 +46,7 @@ def episodes_through(env):
     )
     model.policy.action_net.weight.data *= 1e9
     hooks = Hooks()
-    for _ in range(2):
-        model.learn(1, hooks, reset_num_timesteps=False)
+    model.learn(1, hooks)
     model.env.close()
     batch = hooks.batches[0]
     found = [
@@ -58,8 +58,8 @@ def episodes_through(env):
         )
         for rows, value in zip(map(slice, batch.first_steps, batch.last_steps + 1), batch.final_values, strict=True)
     ]
-    reported = sorted((info["l"], round(float(info["r"]), 4)) for info in model.ep_info_buffer)
-    return sorted(found), sorted(hooks.batches[1].rewards), reported, sorted(model.ep_success_buffer)
+    reported = sorted((info["l"], round(float(info["r"]), 6)) for info in model.ep_info_buffer)
+    return sorted(found), reported, sorted(model.ep_success_buffer)
 
 
 @pytest.mark.parametrize("interface", INTERFACES)
@@ -100,7 +100,7 @@ def test_no_reset_step_is_learned_from(make_env):
 def test_steps_without_an_ending_do_nothing_per_env(monkeypatch):
     env = GymnasiumVecEnv(gym.make_vec("CartPole-v1", 1024))
     env.reset()
-    monkeypatch.setattr(gymnasium_adapter, "_unbatch", None)
+    monkeypatch.setattr(gymnasium_adapter, "unbatch", None)
     infos = env.step(np.zeros(1024, int))[3]
     assert len(infos) == 1024 and not infos.made
 
@@ -134,9 +134,21 @@ def test_statistics_under_gymnasiums_own_recorder(mode):
     assert sorted(info["l"] for info in model.ep_info_buffer) == sorted(model.rollout_buffer.episodes.lengths)
 
 
+def test_shared_starts_keep_monitor_files_true(tmp_path):
+    options = dict(n_episodes=8, baseline="leave_one_out", baseline_kwargs={"group_size": 2}, seed=0)
+    with pytest.raises(ValueError, match="would miss long episodes"):
+        REINFORCE("MlpPolicy", SyncVectorEnv([lambda: Monitor(Noise(), str(tmp_path / "inner"))] * 4), **options).learn(
+            1
+        )
+    env = VecMonitor(GymnasiumVecEnv(SyncVectorEnv([Noise] * 4)), str(tmp_path / "outer" / "all"))
+    hooks = Hooks()
+    REINFORCE("MlpPolicy", env, **options).learn(200, hooks)
+    assert sorted(load_results(tmp_path / "outer").l) == sorted(
+        np.concatenate([each.lengths for each in hooks.batches])
+    )
+
+
 def test_what_would_corrupt_episodes_is_refused():
-    with pytest.raises(ValueError, match="reset step"):
-        REINFORCE("MlpPolicy", VecFrameStack(GymnasiumVecEnv(gym.make_vec("CartPole-v1", 2)), 2)).learn(1)
     env = AsyncVectorEnv([Noise], shared_memory=False)
     with pytest.raises(ValueError, match="SameStep"):
         REINFORCE("MlpPolicy", env)

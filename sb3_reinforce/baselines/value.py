@@ -139,7 +139,8 @@ class ValueBaseline(FittedBaseline):
         part_of_step = (actor.subset_keys(episodes, ranks) * n_parts).astype(np.int16)
         sizes = ranks.total(*np.bincount(part_of_step, minlength=n_parts))
         minibatches = [(np.flatnonzero(part_of_step == part), size) for part, size in enumerate(sizes) if size]
-        self.optimizer.param_groups[0]["lr"] = self.learning_rate * self.spread
+        # The last layer is in units of reward, and its gradient in their inverse.
+        self.optimizer.param_groups[0].update(lr=self.learning_rate * self.spread, eps=ADAM_EPSILON / self.spread)
 
         seen = np.empty(episodes.n_steps)
         for rows, size in minibatches * self.n_epochs:

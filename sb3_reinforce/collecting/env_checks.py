@@ -1,13 +1,18 @@
 """Checks on what an env returns, with errors that name the env and the step."""
 
+import traceback
+import warnings
 from collections.abc import Callable
 from math import isfinite
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_reinforce.collecting.gymnasium_adapter import has_reset_steps
+from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key
 
 
@@ -26,7 +31,7 @@ def finite_check(env: VecEnv) -> Callable[[Any, np.ndarray, int], None]:
                 raise ValueError(f"Non-finite {name} ({value}) from env {index} at step {step} of the batch.")
 
     def check(observations: Any, rewards: np.ndarray, step: int) -> None:
-        # One NaN or inf spoils a sum of squares, and a dot product is the cheapest way to get one.
+        # A sum of squares is finite only if every number is, and a dot product is the cheapest way to compute it.
         squares = rewards.dot(rewards)
         for array in observations.values() if isinstance(observations, dict) else (observations,):
             if array.dtype.kind == "f":
@@ -49,6 +54,11 @@ class MaskReader:
     """Fetches the allowed actions as an (envs, logits) array."""
 
     def __init__(self, env: VecEnv) -> None:
+        if not env.has_attr("action_masks"):
+            raise ValueError(
+                "A maskable policy needs an env with an action_masks() method. Wrap the env in "
+                "sb3_contrib.common.wrappers.ActionMasker, or call learn(use_masking=False)."
+            )
         self.env = env
         space = env.action_space
         if isinstance(space, spaces.MultiBinary):
@@ -57,16 +67,60 @@ class MaskReader:
             sizes = np.atleast_1d(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)  # type: ignore[attr-defined]
         self.width, self.offsets = int(sizes.sum()), np.cumsum(sizes) - sizes
 
-    def read(self, running: dict[int, int], step: int) -> np.ndarray:
-        masks = np.array(self.env.env_method("action_masks"), dtype=bool).reshape(self.env.num_envs, -1)
-        if masks.shape[1] != self.width:
-            raise ValueError(
-                f"action_masks() gave {masks.shape[1]} entries; {self.env.action_space} needs {self.width}."
-            )
+    def read(self, envs: list[int], step: int) -> np.ndarray:
+        """One row for each of these envs."""
+        found = self.env.env_method("action_masks", indices=None if len(envs) == self.env.num_envs else envs)
+        try:
+            masks = np.array(found, dtype=bool).reshape(len(envs), self.width)
+        except ValueError:  # perhaps one array for each part of the action, of different sizes
+            masks = np.array([self._joined(mask, env) for mask, env in zip(found, envs, strict=True)])
         possible = np.logical_or.reduceat(masks, self.offsets, axis=1)
         if np.count_nonzero(possible) < possible.size:
-            for index in np.flatnonzero(~possible.all(axis=1)).tolist():
-                if index in running:
-                    raise ValueError(f"The action mask of env {index} allows no action at step {step} of the batch.")
-                masks[index] = True  # a finished env that awaits its reset
+            for row in np.flatnonzero(~possible.all(axis=1)).tolist():
+                if not (has_reset_steps(self.env) and self.env.unwrapped.awaiting_reset[envs[row]]):  # type: ignore[attr-defined]
+                    raise ValueError(
+                        f"The action mask of env {envs[row]} allows no action at step {step} of the batch."
+                    )
+                masks[row] = True  # its episode is over, and it will ignore the action
         return masks
+
+    def _joined(self, mask: Any, env: int) -> np.ndarray:
+        parts = mask if isinstance(mask, list | tuple | np.ndarray) else [mask]
+        joined = np.concatenate([np.zeros(0), *map(np.ravel, parts)]).astype(bool)
+        if len(joined) != self.width:
+            raise ValueError(
+                f"action_masks() of env {env} gave {len(joined)} entries; {self.env.action_space} needs {self.width}."
+            )
+        return joined
+
+
+def reward_as_number(reward: Any) -> float:
+    """A reward may be any single number, also in an array or a tensor."""
+    try:
+        return float(reward.item() if hasattr(reward, "item") else reward)
+    except (TypeError, ValueError, RuntimeError):
+        raise _bad_reward(reward) from None
+
+
+def explain_bad_reward(error: Exception) -> None:
+    """SB3's ``Monitor`` sees a reward before we do, and fails on a bad one without saying what it was."""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    if frame.f_code is Monitor.step.__code__ and "reward" in frame.f_locals:
+        raise _bad_reward(frame.f_locals["reward"]) from error
+
+
+def _bad_reward(reward: Any) -> ValueError:
+    return ValueError(f"The env's step() returned the reward {reward!r}. Return one number, such as float(reward).")
+
+
+def warn_of_unshared_starts(episodes: Episodes) -> None:
+    assert episodes.groups is not None
+    leaders = episodes.references or episodes
+    leader_rows = leaders.first_steps[np.searchsorted(leaders.groups, episodes.groups)]  # type: ignore[arg-type]
+    for key, array in by_key(episodes.observations).items():
+        if not np.array_equal(array[episodes.first_steps], by_key(leaders.observations)[key][leader_rows]):
+            warnings.warn(
+                "The baseline compares episodes from one start, but reset(seed=...) gave different first observations "
+                "for one seed. The gradient is still unbiased, but noisier. Draw the start from the env's np_random.",
+                stacklevel=1,
+            )

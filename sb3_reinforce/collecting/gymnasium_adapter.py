@@ -13,8 +13,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_reinforce.collecting.vector_backends import OPTIONS_PER_ENV, Copies, backend_of
-from sb3_reinforce.collecting.vector_backends import unbatch as _unbatch
+from sb3_reinforce.collecting.temporary_changes import Replaced
+from sb3_reinforce.collecting.vector_backends import OPTIONS_PER_ENV, Copies, backend_of, unbatch
 from sb3_reinforce.collecting.vector_scores import scores_of
 
 NAME_THE_MODE = (
@@ -44,7 +44,7 @@ class GymnasiumVecEnv(VecEnv):
         self.env = env
         self._backend = backend_of(env.unwrapped)
         self._scores = scores_of(self._backend)
-        self._has_copies = isinstance(self._backend, Copies)
+        self.has_copies = isinstance(self._backend, Copies)
         self._is_wrapped = env is not env.unwrapped
         self._named_mode = _named_mode(env)
         self._mode = self._named_mode or AutoresetMode.NEXT_STEP
@@ -54,7 +54,7 @@ class GymnasiumVecEnv(VecEnv):
                 + NAME_THE_MODE,
                 stacklevel=2,
             )
-        self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and (self._is_wrapped or not self._has_copies)
+        self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and (self._is_wrapped or not self.has_copies)
         self.can_cut_episodes = self._backend.can_cut_episodes and not self._is_wrapped
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.awaiting_reset = np.zeros(self.num_envs, bool)
@@ -111,7 +111,7 @@ class GymnasiumVecEnv(VecEnv):
         same_step = self._mode is AutoresetMode.SAME_STEP
         finals = () if same_step else _copy_rows(observations, ended)
         for row, (env, was_terminated) in enumerate(zip(ended.tolist(), terminated[ended].tolist(), strict=True)):
-            info = _unbatch(batched, env) if batched else {}
+            info = unbatch(batched, env) if batched else {}
             if same_step:
                 final = {"terminal_observation": info.pop("final_obs")} if "final_obs" in info else {}
                 info = {**info.get("final_info", info), **final}
@@ -146,15 +146,8 @@ class GymnasiumVecEnv(VecEnv):
         methods: dict[str, Any] = {"reset": self._backend.reset, "step": self._step, "render": self._backend.render}
         if not self._is_wrapped:
             return methods[method_name](*args, **kwargs)
-        attributes = vars(self.env.unwrapped)
-        replaced = {name: attributes[name] for name in methods if name in attributes}
-        attributes.update(methods)
-        try:
+        with Replaced(*((self.env.unwrapped, name, method) for name, method in methods.items())):
             return getattr(self.env, method_name)(*args, **kwargs)
-        finally:
-            for name in methods:
-                del attributes[name]
-            attributes.update(replaced)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         _, rewards, _, _, infos = result = self._backend.step(*args, **kwargs)
@@ -170,7 +163,7 @@ class GymnasiumVecEnv(VecEnv):
         return self._call("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        if self._has_copies:
+        if self.has_copies:
             return all(self.env_method("has_wrapper_attr", attr_name))
         return self._backend.has_np_random if attr_name == "np_random" else hasattr(self._backend.env, attr_name)
 
@@ -178,13 +171,13 @@ class GymnasiumVecEnv(VecEnv):
         # Asking an AsyncVectorEnv for a missing attribute would end its workers.
         if not self.has_attr(attr_name):
             raise AttributeError(f"The envs of this {type(self._backend.env).__name__} have no {attr_name!r}.")
-        if self._has_copies:
+        if self.has_copies:
             return self.env_method("get_wrapper_attr", attr_name, indices=indices)
         return [getattr(self._backend.env, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._require_all(indices)
-        if self._has_copies:
+        if self.has_copies:
             self.env_method("set_wrapper_attr", attr_name, value)
         else:
             setattr(self._backend.env, attr_name, value)
@@ -194,7 +187,7 @@ class GymnasiumVecEnv(VecEnv):
         base = self._backend.env
         if method_name != "get_wrapper_attr":
             self._require_all(indices)
-        if not self._has_copies:
+        if not self.has_copies:
             return getattr(base, method_name)(*args, **kwargs)
         results = base.call(method_name, *args, **kwargs)
         return [results[index] for index in self._get_indices(indices)]
@@ -224,14 +217,14 @@ class _Infos(Sequence):
         if isinstance(env, range):
             return [self[each] for each in env]
         if env not in self.made:
-            self.made[env] = {**_unbatch(self.batched, env), **self.extra}
+            self.made[env] = {**unbatch(self.batched, env), **self.extra}
         return self.made[env]
 
     def renew(self, envs: Iterable[int], batched: dict[str, Any]) -> None:
         """Take the infos of these envs from a later reset."""
         if batched or self.batched or self.made:
             batched = {key: values for key, values in batched.items() if not str(key).startswith("final_")}
-            self.made.update({env: _unbatch(batched, env) for env in envs})
+            self.made.update({env: unbatch(batched, env) for env in envs})
 
 
 def _named_mode(env: VectorEnv) -> AutoresetMode | None:

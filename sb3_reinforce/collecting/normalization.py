@@ -1,4 +1,4 @@
-"""``VecNormalize``'s running statistics: taken back after a bad batch, and pooled over ranks."""
+"""``VecNormalize``'s running statistics: restored after an error, and pooled over ranks."""
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -9,7 +9,7 @@ from sb3_reinforce.observations import by_key
 
 
 class NormalizerSnapshot:
-    """The statistics as they stood after the last good batch, if the env has any."""
+    """The statistics as they stood before a batch, if the env has any."""
 
     def __init__(self, env: VecEnv) -> None:
         self.normalizer = unwrap_vec_normalize(env)
@@ -21,17 +21,14 @@ class NormalizerSnapshot:
             return []
         return [self.normalizer.ret_rms, *by_key(vars(self.normalizer).get("obs_rms", {})).values()]
 
-    def restore(self) -> None:
-        for live, before in zip(self.live, self.before, strict=True):
+    def restore(self, statistics: list[RunningMeanStd] | None = None) -> None:
+        for live, before in zip(self.live, statistics or self.before, strict=True):
             vars(live).update(vars(before.copy()))
 
     def pool(self, ranks: Ranks) -> None:
-        """Give every rank the snapshot plus what all ranks have seen since, which is the next snapshot."""
-        if ranks.count > 1 and self.live:
-            self._combine(ranks)
-        self.before = [statistics.copy() for statistics in self.live]
-
-    def _combine(self, ranks: Ranks) -> None:
+        """Give every rank the snapshot plus what all ranks have seen since."""
+        if ranks.count == 1 or not self.live:
+            return
         for live, before, *per_rank in zip(self.live, self.before, *ranks.gather(self.live), strict=True):
             # Each rank's statistics include the snapshot, which must count once.
             parts = [(part, part.count) for part in per_rank] + [(before, (1 - ranks.count) * before.count)]

@@ -1,4 +1,4 @@
-"""Records steps in the order in which envs take them, and sorts them into episodes."""
+"""Records steps in the order in which the envs take them, and sorts them into episodes."""
 
 from typing import Any
 
@@ -8,9 +8,11 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key
 from sb3_reinforce.returns import first_steps
 
+MIN_SLICE_BYTES = 256
+
 
 class Column:
-    """Rows in one growing block of bytes: cheap to add to, and a copy of whatever the env may reuse."""
+    """Rows in one growing block of bytes. That is cheap to add to, and copies arrays that the env may reuse."""
 
     def __init__(self, example: np.ndarray, dtype: Any = None) -> None:
         self.data = bytearray()
@@ -18,12 +20,21 @@ class Column:
         self.shape = example.shape[1:]
 
     def add(self, array: np.ndarray, rows: np.ndarray | None) -> None:
-        self.data += np.asarray(array if rows is None else array[rows], self.dtype).tobytes()
+        self.data += np.asarray(array if rows is None else array.take(rows, axis=0), self.dtype).tobytes()
 
     def finish(self, order: np.ndarray | None) -> np.ndarray:
         array = np.frombuffer(self.data, self.dtype).reshape(-1, *self.shape)
         self.data = bytearray()
-        return array if order is None else array.take(order, axis=0)
+        if order is None:
+            return array
+        if array[0].nbytes <= MIN_SLICE_BYTES:
+            return array.take(order, axis=0)
+        # Wide rows, such as images, are sorted in place, a slice of their width at a time, so they are held only once.
+        matrix = array.reshape(len(array), -1).view(np.uint8)
+        width = max(MIN_SLICE_BYTES, matrix.shape[1] // 16)
+        for start in range(0, matrix.shape[1], width):
+            matrix[: len(order), start : start + width] = matrix[order, start : start + width]
+        return array[: len(order)]
 
 
 class DictColumn:
@@ -39,66 +50,86 @@ class DictColumn:
 
 
 class Recording:
-    """Keeps the steps of envs that are running an episode to be learned from, and no others."""
+    """Keeps the steps of the episodes that are to be learned from, and no others.
 
-    def __init__(self, n_envs: int, observation_space: Any) -> None:
-        self.observation_space = observation_space
-        self.step = 0
+    :param has_reset_steps: Each episode ends with a dummy step, in which the env only reports its end and resets.
+    """
+
+    def __init__(self, n_envs: int, observation_space: Any, has_reset_steps: bool) -> None:
+        self.observation_space, self.dummy_steps = observation_space, int(has_reset_steps)
+        self.step = self.last_ending = 0  # the number of steps so far, and that at which an episode last ended
         self.running: dict[int, int] = {}  # env: episode
+        self.steps_of_env, self.episodes_of_env = [0] * n_envs, [0] * n_envs  # of finished episodes
+        # One entry per episode:
         self.began_at: list[int] = []
-        self.lengths: list[int] = []  # 0 until the episode ends, and for good if it is abandoned
+        self.lengths: list[int] = []  # 0 until the episode ends, and for good if it is dropped
         self.groups: list[int] = []
-        self.summaries: list[dict | None] = []
-        self.successes: list[bool | None] = []
+        self.statistics: list[Any] = []
         self.final_observations: dict[int, Any] = {}
         self._episode_of_env = np.full(n_envs, -1, np.int32)
+        self._envs: np.ndarray | None = None
         self._changed = True
-        self._rows: np.ndarray | None = None  # the running envs; None for all
-        self._row_episodes = b""
-        self._episodes = bytearray()
-        self._episode_bytes_per_step: list[int] = []
+        self._episode_of_row, self._rows_per_step = bytearray(), bytearray()
 
     def begin(self, env: int, group: int) -> None:
+        if env in self.running:
+            raise ValueError(
+                f"A wrapper hid the end of an episode of env {env}. Such episodes cannot share a start, and the "
+                "wrapper must not declare lets_envs_wait."
+            )
         self.running[env] = self._episode_of_env[env] = len(self.lengths)
         self.began_at.append(self.step)
         self.lengths.append(0)
         self.groups.append(group)
-        self.summaries.append(None)
-        self.successes.append(None)
+        self.statistics.append(None)
         self._changed = True
+
+    def played(self, env: int) -> tuple[int, int]:
+        """The env's episodes and steps, if its running episode ends with the current step."""
+        episode = self.running.get(env)
+        if episode is None:
+            return self.episodes_of_env[env], self.steps_of_env[env]
+        return self.episodes_of_env[env] + 1, self.steps_of_env[env] + self.step - self.began_at[
+            episode
+        ] - self.dummy_steps
 
     def drop(self, env: int) -> int:
         self._episode_of_env[env] = -1
         self._changed = True
         return self.running.pop(env)
 
-    def end(self, env: int, info: dict[str, Any], keep_final: bool) -> int:
-        """Close the env's episode and return its length."""
+    def end(self, env: int, info: dict[str, Any], final_observation: Any) -> None:
         episode = self.drop(env)
-        length = self.lengths[episode] = self.step - self.began_at[episode]
-        self.summaries[episode], self.successes[episode] = info.get("episode"), info.get("is_success")
-        if keep_final and info.get("TimeLimit.truncated"):
-            self.final_observations[episode] = info["terminal_observation"]
-        return length
+        length = self.lengths[episode] = self.step - self.began_at[episode] - self.dummy_steps
+        self.episodes_of_env[env] += 1
+        self.steps_of_env[env] += length
+        self.last_ending = self.step
+        self.statistics[episode] = info.get("episode"), info.get("is_success")
+        if final_observation is not None:
+            self.final_observations[episode] = final_observation
 
-    def add_decision(self, observations: Any, actions: np.ndarray, masks: np.ndarray | None) -> None:
-        if self._changed:
+    def add_decision(self, envs: np.ndarray | None, observations: Any, actions: np.ndarray, masks: Any) -> None:
+        """Begin a step. The arrays have one row for each of these envs, or for all if that is None."""
+        if self._changed or envs is not self._envs:
             if self.step == 0:
                 self._make_columns(observations, actions, masks)
-            everyone = len(self.running) == len(self._episode_of_env)
-            self._rows = None if everyone else np.flatnonzero(self._episode_of_env >= 0)
-            self._row_episodes = (self._episode_of_env if everyone else self._episode_of_env[self._rows]).tobytes()
-            self._changed = False
+            episodes = self._episode_of_env if envs is None else self._episode_of_env[envs]
+            self._rows = None if len(self.running) == len(episodes) else np.flatnonzero(episodes >= 0)
+            self._reward_rows = self._rows if envs is None else envs if self._rows is None else envs[self._rows]
+            self._episodes = (episodes if self._rows is None else episodes[self._rows]).tobytes()
+            self._count = np.int32(len(self.running)).tobytes()
+            self._envs, self._changed = envs, False
         self._observations.add(observations, self._rows)
         self._actions.add(actions, self._rows)
         if masks is not None:
             self._masks.add(masks, self._rows)
+        self._episode_of_row += self._episodes
+        self._rows_per_step += self._count
+        self.step += 1
 
     def add_rewards(self, rewards: np.ndarray) -> None:
-        self._rewards.add(rewards, self._rows)
-        self._episodes += self._row_episodes
-        self._episode_bytes_per_step.append(len(self._row_episodes))
-        self.step += 1
+        """Complete the step, with one reward for every env."""
+        self._rewards.add(rewards, self._reward_rows)
 
     def _make_columns(self, observations: Observations, actions: np.ndarray, masks: np.ndarray | None) -> None:
         # Wrappers may return floats for an integer space, and an env may start with integers in a float space.
@@ -112,34 +143,40 @@ class Recording:
         self._masks: Any = None if masks is None else Column(masks)
 
     def finish(self, by_group: bool) -> tuple[Episodes, dict[int, Any]]:
-        """The finished episodes, and the final observations kept for them by their new numbers."""
+        """The finished episodes, and the final observations that were kept, by the episodes' numbers in the result."""
         lengths, groups = np.array(self.lengths), np.array(self.groups)
         kept = np.flatnonzero(lengths)
         if by_group:
             kept = kept[np.argsort(groups[kept], kind="stable")]
-        order = self._row_order(lengths, kept)
+        rewards, order = self._rewards.finish(None), None
+        if len(self._episode_of_env) > 1 or len(rewards) > lengths.sum() or np.any(np.diff(kept) < 0):
+            rewards, order = self._sorted(rewards, lengths, kept)
         numbers = kept.tolist()
         episodes = Episodes(
             self._observations.finish(order),
             self._actions.finish(order),
-            self._rewards.finish(order),
+            rewards,
             lengths[kept],
             masks=self._masks and self._masks.finish(order),
             groups=groups[kept] if by_group else None,
-            statistics=[(self.summaries[n], self.successes[n]) for n in numbers],
+            statistics=[self.statistics[number] for number in numbers],
         )
         finals = self.final_observations
         return episodes, {new: finals[old] for new, old in enumerate(numbers) if old in finals} if finals else {}
 
-    def _row_order(self, lengths: np.ndarray, kept: np.ndarray) -> np.ndarray | None:
-        """The recorded rows of the kept episodes, episode after episode; None if that is how they stand."""
-        if len(self._episode_of_env) == 1 and np.array_equal(kept, np.arange(len(lengths))):
-            return None
-        episode = np.frombuffer(self._episodes, np.int32)
-        step = np.repeat(np.arange(self.step), np.array(self._episode_bytes_per_step) // episode.itemsize)
-        total = lengths.sum()
-        shift = np.full(len(lengths), total)  # abandoned rows all land on one spare place at the end
-        shift[kept] = first_steps(lengths[kept]) - np.array(self.began_at)[kept]
-        order = np.empty(total + 1, np.int64)
-        order[np.minimum(shift[episode] + step, total)] = np.arange(len(episode))
-        return order[:total]
+    def _sorted(self, rewards: np.ndarray, lengths: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards of the kept episodes, episode after episode, and the recorded rows in that order."""
+        episode = np.frombuffer(self._episode_of_row, np.int32)
+        time = np.repeat(np.arange(self.step), np.frombuffer(self._rows_per_step, np.int32))
+        time -= np.array(self.began_at)[episode]
+        first = np.zeros(len(lengths), int)
+        first[kept] = first_steps(lengths[kept])
+        is_step, total = time < lengths[episode], lengths.sum()
+        order = np.empty(total + 1, int)  # dummy steps and those of dropped episodes all go to the spare last place
+        order[np.where(is_step, first[episode] + time, total)] = np.arange(len(episode))
+        in_order = rewards[order[:total]]
+        # A dummy step brings the reward of the last real one.
+        in_order[first[kept] + lengths[kept] - 1] += np.bincount(episode[~is_step], rewards[~is_step], len(lengths))[
+            kept
+        ]
+        return in_order, order[:total]

@@ -1,108 +1,204 @@
-"""Changes to an env that last while a model learns: a cheaper step, notice of resets, and true Monitor files."""
+"""The two ways to run a ``VecEnv``: envs with no episode left either wait, or run on and are ignored."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from copy import deepcopy
-from functools import partial
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.env_util import unwrap_wrapper
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+
+from sb3_reinforce.collecting.drivers import Claim, Driver, InProcessDriver, SubprocessDriver, WholeEnvDriver
+from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv
+from sb3_reinforce.collecting.temporary_changes import driven_by, early_resets_allowed, wrappers_of
+
+# These treat each row apart and start afresh at reset(), so a waiting env does them no harm.
+# VecNormalize pools the rows, but those of waiting envs are kept out of its statistics.
+WRAPPERS_THAT_CAN_WAIT = (
+    *(sb3.VecNormalize, sb3.VecMonitor, sb3.VecFrameStack),
+    *(sb3.VecTransposeImage, sb3.VecCheckNan, sb3.VecExtractDictObs),
+)
 
 
-@contextmanager
-def _method_replaced(instance: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    own = vars(instance).get(name)
-    setattr(instance, name, replacement)
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(instance, name)
-        else:
-            setattr(instance, name, own)
+class Stepper(ABC):
+    """Tells the collector which envs the next step advances, and offers each an episode when it can begin one."""
+
+    def __init__(self, env: VecEnv, driver: Driver | None) -> None:
+        self.env, self.base, self.driver = env, env.unwrapped, driver
+        self.maybe_mid_episode: set[int] = set()  # envs whose reset may not have begun a new episode
+
+    @property
+    @abstractmethod
+    def active(self) -> list[int]:
+        """The envs that the next step advances. It is a new list whenever they change."""
+
+    @abstractmethod
+    def open(self) -> Any:
+        """Give the envs their first reset, and return its observations."""
+
+    @abstractmethod
+    def start(self, claim: Claim) -> Any:
+        """Offer an episode to each env that can begin one now, and to the others as their episodes end."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]: ...
+
+    @abstractmethod
+    def lose_track(self) -> None:
+        """Other code has used the envs, so they need a reset before the next step."""
+
+    def discard_starts(self, but_keep: set[int]) -> None:
+        """Where possible, do not play the episodes that the first reset began."""
+        if self.driver is not None:
+            self.driver.unplayed &= but_keep
+
+    def distrust_starts(self) -> None:  # noqa: B027 - only envs that run on have starts left from earlier
+        """Other code may have stepped the envs without our noticing."""
+
+    def _between_lives(self, envs: set[int]) -> set[int]:
+        """Those of the envs in which Atari's ``EpisodicLifeEnv`` only goes on with the game when it is reset."""
+        if not (envs and self.env.has_attr("was_real_done")):
+            return set()
+        return envs - set(np.flatnonzero(self.env.get_attr("was_real_done")).tolist())
 
 
-def _lean_step_wait(vec_env: DummyVecEnv, copy_info: Callable[[dict], dict]) -> tuple[Any, ...]:
-    """What ``DummyVecEnv.step_wait`` returns, without the deep copies that take half of its time."""
-    buffer = vec_env.buf_obs.get(None)  # type: ignore[call-overload]
-    actions, rewards, infos = vec_env.actions, [], []
-    dones = np.zeros(vec_env.num_envs, bool)
-    for index, env in enumerate(vec_env.envs):
-        observation, reward, terminated, truncated, info = env.step(actions[index])
-        info = copy_info(info) if info else {}
-        info["TimeLimit.truncated"] = truncated and not terminated
-        if terminated or truncated:
-            dones[index] = True
-            info["terminal_observation"] = deepcopy(observation)
-            observation, vec_env.reset_infos[index] = env.reset()
-        if buffer is None:
-            vec_env._save_obs(index, observation)
-        else:
-            buffer[index] = observation
-        rewards.append(float(reward))
-        infos.append(info)
-    vec_env.buf_infos = infos
-    observations = {key: array.copy() for key, array in vec_env.buf_obs.items()} if buffer is None else buffer.copy()
-    return observations, np.array(rewards), dones, infos
+class WaitingStepper(Stepper):
+    """Each batch begins with the resets of its first episodes, and ends with all envs waiting."""
+
+    driver: Driver
+
+    def __init__(self, env: VecEnv, driver: Driver) -> None:
+        super().__init__(env, driver)
+        self._unfinished: set[int] = set()  # envs that may have been left in the middle of an episode
+        if env is self.base:
+            self.step = driver.step  # type: ignore[method-assign]
+
+    @property
+    def active(self) -> list[int]:
+        return self.driver.active
+
+    def open(self) -> Any:
+        self.lose_track()
+        observations = self._reset(lambda _: {}, count_observations=False)
+        self.driver.unplayed = set(self.driver.playing)
+        return observations
+
+    def start(self, claim: Claim) -> Any:
+        observations = self._reset(claim, count_observations=True)
+        if not self.active:
+            raise ValueError(
+                f"Episodes cannot share a start, because the reset() of {self.env} does not reach the envs."
+            )
+        return observations
+
+    def _reset(self, claim: Claim, count_observations: bool) -> Any:
+        driver = self.driver
+        self._unfinished |= set(driver.playing)  # after the first reset, or if a callback stopped the last batch
+        if not isinstance(driver, WholeEnvDriver):
+            self.maybe_mid_episode |= self._between_lives(self._unfinished)
+        driver.claim, driver.playing, driver.active = claim, [], []
+        with early_resets_allowed(self.base, self._unfinished), driven_by(self.env, driver, count_observations):
+            observations = self.env.reset() if self.env is not self.base else driver.reset()
+        self._unfinished -= set(driver.playing)
+        self._driven = driven_by(self.env, driver)
+        return observations
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
+        with self._driven:
+            return self.env.step(actions)
+
+    def lose_track(self) -> None:
+        self._unfinished, self.driver.unplayed = set(range(self.env.num_envs)), set()
 
 
-@contextmanager
-def lean_steps(env: VecEnv, infos_are_kept: bool) -> Iterator[None]:
-    """Step a stock ``DummyVecEnv`` cheaply, under whatever wrappers it has."""
+class ContinuingStepper(Stepper):
+    """All envs always step, and are reset once. An episode that is under way when a batch begins runs to its end."""
+
+    def __init__(self, env: VecEnv, driver: Driver | None) -> None:
+        super().__init__(env, driver)
+        self._all = list(range(env.num_envs))
+        self._observations: Any = None
+        if driver is not None:  # no env waits, but it is still the faster way to step them
+            driver.claim, driver.playing, driver.active = lambda _: {}, self._all, self._all
+        self._driven = driven_by(env, driver)
+
+    @property
+    def active(self) -> list[int]:
+        return self._all
+
+    def open(self) -> Any:
+        seeds = vars(self.base).get("_seeds")
+        with early_resets_allowed(self.base, set(self._all)), self._driven:
+            self._observations = self.env.reset()
+        self._at_start = self._all
+        # Some VecEnvs cannot be reset on demand, and only return their current observations.
+        was_reset = is_known(self.base) and vars(self.base)["_seeds"] is not seeds
+        self.maybe_mid_episode = self._between_lives(set(self._all)) if was_reset else set(self._all)
+        return self._observations
+
+    def start(self, claim: Claim) -> Any:
+        # Without a driver, only a reset of all envs can pass on what set_options() has left.
+        if self._observations is None or (self.driver is None and any(vars(self.base).get("_options", ()))):
+            self.open()
+        self._claim = claim
+        for env in self._at_start:
+            claim(env)
+        return self._observations
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
+        with self._driven:
+            self._observations, rewards, dones, infos = self.env.step(actions)
+        self._at_start = np.flatnonzero(dones).tolist()
+        for env in self._at_start:
+            self._claim(env)
+        return self._observations, rewards, np.asarray(dones, bool), infos
+
+    def lose_track(self) -> None:
+        self._observations = None
+
+    def distrust_starts(self) -> None:
+        self._at_start = []
+
+
+def make_stepper(env: VecEnv, shares_starts: bool) -> Stepper:
     base = env.unwrapped
-    with ExitStack() as stack:
-        if type(base) is DummyVecEnv and "step_wait" not in vars(base):
-            step_wait = partial(_lean_step_wait, base, deepcopy if infos_are_kept else dict)
-            stack.enter_context(_method_replaced(base, "step_wait", step_wait))
-        yield
+    driver: Driver | None = None
+    if _behaves_as(base, DummyVecEnv):
+        driver = InProcessDriver(base)
+    elif _behaves_as(base, SubprocVecEnv):
+        driver = SubprocessDriver(base)
+    can_wait = driver is not None or (isinstance(base, GymnasiumVecEnv) and base.can_cut_episodes)
+    if shares_starts and not can_wait and _copies_write_monitor_files(base):
+        raise ValueError(
+            "Shared starts reset all copies of this vector env at once, so their Monitor files would miss long "
+            "episodes. Use make_vec_env, or put a VecMonitor around GymnasiumVecEnv(env) in place of those Monitors."
+        )
+    # Shared starts need a reset before each episode, whatever the env is.
+    if shares_starts or (can_wait and all(map(_lets_envs_wait, wrappers_of(env)))):
+        return WaitingStepper(env, driver or WholeEnvDriver(base))
+    return ContinuingStepper(env, driver)
 
 
-class ResetWatch:
-    """Notices resets, such as that of an ``EvalCallback`` which was given the training env."""
-
-    def __init__(self) -> None:
-        self.tripped = False
-
-    def _reset(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.tripped = True
-        return reset(*args, **kwargs)
-
-    @contextmanager
-    def watching(self, env: VecEnv) -> Iterator[None]:
-        base = env.unwrapped
-        # In-process envs can be reached around their VecEnv, so they are watched at the very bottom.
-        targets = [inner.unwrapped for inner in base.envs] if isinstance(base, DummyVecEnv) else [base]
-        with ExitStack() as stack:
-            for target in targets:
-                stack.enter_context(_method_replaced(target, "reset", partial(self._reset, target.reset)))
-            yield
+def is_known(base: VecEnv) -> bool:
+    """Whether ``reset`` is known to reset each env, and to leave a new ``_seeds`` list as a sign of that."""
+    if isinstance(base, GymnasiumVecEnv):
+        return base.can_cut_episodes or base.has_copies
+    return _behaves_as(base, DummyVecEnv) or _behaves_as(base, SubprocVecEnv)
 
 
-def allow_early_resets(env: VecEnv) -> None:
-    """Each batch starts with a reset, which a strict ``Monitor`` would refuse."""
-    if isinstance(env.unwrapped, DummyVecEnv) or hasattr(env.unwrapped, "remotes"):
-        monitored = np.flatnonzero(env.env_is_wrapped(Monitor)).tolist()
-        env.env_method("set_wrapper_attr", "allow_early_resets", True, indices=monitored)
+def _copies_write_monitor_files(base: VecEnv) -> bool:
+    return (
+        isinstance(base, GymnasiumVecEnv) and base.has_attr("results_writer") and any(base.get_attr("results_writer"))
+    )
 
 
-class MonitorFiles:
-    """Keeps episodes that are not learned from out of in-process ``Monitor`` files; they are mostly short ones."""
+def _lets_envs_wait(wrapper: VecEnvWrapper) -> bool:
+    declared = getattr(type(wrapper), "lets_envs_wait", False)
+    return declared or any(_behaves_as(wrapper, cls) for cls in WRAPPERS_THAT_CAN_WAIT)
 
-    def __init__(self, env: VecEnv) -> None:
-        envs = env.unwrapped.envs if isinstance(env.unwrapped, DummyVecEnv) else []
-        monitors: Any = enumerate(unwrap_wrapper(inner, Monitor) for inner in envs)
-        self.writing = {index: monitor for index, monitor in monitors if monitor and monitor.results_writer}
-        self.muted: dict[int, Any] = {}
 
-    def mute(self, envs: Iterable[int]) -> None:
-        for index in envs:
-            if index in self.writing and index not in self.muted:
-                self.muted[index], self.writing[index].results_writer = self.writing[index].results_writer, None
-
-    def unmute(self) -> None:
-        while self.muted:
-            index, writer = self.muted.popitem()
-            self.writing[index].results_writer = writer
+def _behaves_as(env: VecEnv, cls: type) -> bool:
+    """Whether it is of this class, and has none of its own code in the methods that run it."""
+    return isinstance(env, cls) and all(
+        getattr(type(env), name) is getattr(cls, name) and name not in vars(env)
+        for name in ("reset", "step", "step_async", "step_wait")
+    )

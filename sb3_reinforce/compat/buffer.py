@@ -12,6 +12,8 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import advantages
 from sb3_reinforce.observations import map_arrays
 
+PerStep = Callable[[Episodes], np.ndarray]
+
 
 class EpisodeBuffer(RolloutBuffer):
     """Holds the episodes end to end, as if from one env: every array has the shape (steps, 1, ...).
@@ -25,9 +27,11 @@ class EpisodeBuffer(RolloutBuffer):
     def reset(self) -> None:
         self.buffer_size = 0
         super().reset()
-        vars(self).pop("episodes", None)
+        for name in ("episodes", "_predictions"):
+            vars(self).pop(name, None)
 
-    def fill(self, episodes: Episodes, values: np.ndarray, log_probs: Callable[[Episodes], np.ndarray]) -> None:
+    def fill(self, episodes: Episodes, predict: PerStep, log_probs: PerStep) -> None:
+        """``predict`` is the baseline's prediction, and ``log_probs`` those of the actions under the policy."""
         size = episodes.n_steps
         self.episodes = episodes
         self.buffer_size = self.pos = size
@@ -38,11 +42,16 @@ class EpisodeBuffer(RolloutBuffer):
         self.actions = episodes.actions.reshape(size, 1, self.action_dim)
         self.rewards = episodes.rewards[:, None]
         self.episode_starts = (episodes.times == 0).astype(np.float32)[:, None]
-        self.values = values[:, None]
-        self.returns = episodes.returns[:, None]
-        self.advantages = advantages(self.returns, self.values)
-        self._compute_log_probs = log_probs
+        self._predict, self._compute_log_probs = predict, log_probs
         vars(self).pop("log_probs", None)
+        self._compare_with_baseline(predict_anew=True)
+
+    def _compare_with_baseline(self, predict_anew: bool) -> None:
+        if predict_anew:
+            self._predictions = self._predict(self.episodes)[:, None]
+            self.values = self._predictions.copy()
+        self.returns = self.episodes.returns[:, None].copy()
+        self.advantages = advantages(self.returns, self.values)
 
     def episodes_and_advantages(self) -> tuple[Episodes, np.ndarray]:
         """What to train on, with any edits that callbacks have made."""
@@ -55,9 +64,16 @@ class EpisodeBuffer(RolloutBuffer):
         return self._compute_log_probs(self.episodes)[:, None]
 
     def compute_returns_and_advantage(self, last_values: Any = None, dones: Any = None) -> None:
-        """Redo the Monte Carlo returns after an edit to ``rewards``. Whole episodes need neither argument."""
-        self.returns = replace(self.episodes, rewards=self.rewards.ravel()).returns[:, None]
-        self.advantages = advantages(self.returns, self.values)
+        """Redo the returns and the baseline after an edit to ``rewards``. Whole episodes need neither argument."""
+        edited = replace(self.episodes, rewards=np.asarray(self.rewards, np.float64).ravel())
+        if edited.references is not None and not np.array_equal(edited.returns, self.episodes.returns):
+            raise ValueError(
+                "The baseline's greedy reference episodes are not in the buffer, so their rewards would stay unedited. "
+                'Edit self.locals["rewards"] in _on_step, or wrap the env.'
+            )
+        self.episodes = edited
+        # Values that a callback has written are a baseline of its own.
+        self._compare_with_baseline(predict_anew=np.array_equal(self.values, self._predictions))
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
         self.log_probs  # noqa: B018 - SB3 looks for them in __dict__

@@ -6,9 +6,8 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
 from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_reinforce.collecting.loop import EnvStep
 from sb3_reinforce.policies.distributions import log_prob
-
-STEP_NAMES = ("obs", "action_masks", "actions", "clipped_actions", "new_obs", "rewards", "dones", "infos")
 
 
 class StepLocals(dict):
@@ -29,7 +28,7 @@ class StepLocals(dict):
         if name == "values":
             return actor.policy.predict_values(observations)
         distribution, _ = actor.act(observations, self["action_masks"], None)
-        actions = th.as_tensor(self["actions"], dtype=th.float32, device=actor.device)
+        actions = actor.action_tensor(self["actions"])
         return log_prob(distribution, actions.flatten(1) if actions.ndim > 2 else actions)
 
     def __contains__(self, name: object) -> bool:
@@ -65,9 +64,8 @@ def does_nothing(callback: BaseCallback) -> bool:
     return type(callback) is ConvertCallback and callback.callback is None
 
 
-def show_step(callback: BaseCallback, number: int, step: tuple[Any, ...]) -> bool:
-    """Call the callback with one step of the envs in its ``locals``, under PPO's names."""
-    found: dict[str, Any] = dict(zip(STEP_NAMES, step, strict=True), n_steps=number)
-    found["actions"] = found["actions"].reshape(found["clipped_actions"].shape)
-    callback.update_locals(found)
+def show_step(callback: BaseCallback, number: int, step: EnvStep) -> bool:
+    """Call the callback with one step of the envs in its ``locals``."""
+    actions = step.actions.reshape(step.clipped_actions.shape)
+    callback.update_locals({**step._asdict(), "actions": actions, "n_steps": number})
     return callback.on_step()

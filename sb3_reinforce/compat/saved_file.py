@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import time
 import uuid
 import zipfile
 import zlib
@@ -25,6 +26,7 @@ from sb3_reinforce.options import OPTION_NAMES, without_optimizer
 FORMAT_VERSION = 2
 MANIFEST = "reinforce.json"
 STATE = "reinforce.pt"  # SB3 takes every *.pth for one of the model's modules
+SECONDS_TO_WAIT = 60
 
 Location = str | os.PathLike | io.BufferedIOBase
 
@@ -61,7 +63,7 @@ def write(location: Location, checkpoint: Checkpoint) -> None:
             th.save(state, member)
     if isinstance(location, str | os.PathLike):
         path = Path(location)
-        _write_atomically(path if path.suffix else Path(f"{path}.zip"), content.getbuffer())
+        _write_atomically(path if path.suffix and not path.is_dir() else Path(f"{path}.zip"), content.getbuffer())
     else:
         location.write(content.getbuffer())
 
@@ -91,6 +93,15 @@ def _opened(location: Location) -> Iterator[Any]:
             yield file
     else:
         yield location
+
+
+def wait_for(location: Location) -> None:
+    """Only rank 0 saves, so another rank can come to load a file before it has been written."""
+    deadline = time.monotonic() + SECONDS_TO_WAIT
+    while isinstance(location, str | os.PathLike) and time.monotonic() < deadline:
+        if os.path.isfile(location) or os.path.isfile(f"{location}.zip"):
+            return
+        time.sleep(0.05)
 
 
 def _members(location: Location) -> dict[str, bytes]:

@@ -10,9 +10,10 @@ from sb3_reinforce.options import overridden, without_optimizer
 NOT_SAVED = (
     # Saved in members of their own, or rebuilt from the options.
     *("_options", "_policy", "actor", "fitted_baseline", "_critic", "_update_rule", "_unused_optimizer", "lr_schedule"),
-    *("n_batches", "typical_length", "_stream_seed"),
+    *("n_batches", "_history", "_stream_seed", "_resuming"),
     # These belong to the running process or to its last batch.
     *("distributed", "use_masking", "_auto_device", "_ranks", "_collector", "_plan"),
+    *("_weight_watch"),
     *("_last_obs", "_last_original_obs", "_last_episode_starts"),
     # Unused here. If PPO loads the file, it should keep its own values.
     *("gae_lambda", "vf_coef", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs"),

@@ -246,7 +246,6 @@ def uncompiled(policy: Any) -> Any:
 
 
 def make_actor(policy: Any) -> Actor:
-    policy = uncompiled(policy)
     return RecurrentActor(policy) if isinstance(policy, RecurrentActorCriticPolicy) else Actor(policy)
 
 

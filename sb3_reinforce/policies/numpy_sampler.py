@@ -94,31 +94,36 @@ class NumpySampler(Sampler):
 
     @th.no_grad()
     @one_thread()
-    def __init__(self, policy: Any, n_envs: int, rng: np.random.Generator | None) -> None:
+    def __init__(self, policy: Any, rng: np.random.Generator | None) -> None:
         hidden = list(policy.mlp_extractor.policy_net)
         linears = [*hidden[::2], policy.action_net]
-        weights = [th.column_stack([layer.weight, layer.bias]).float().cpu().numpy() for layer in linears]
-        inputs = [np.ones((weight.shape[1], n_envs), np.float32) for weight in weights]
+        self.weights = [th.column_stack([layer.weight, layer.bias]).float().cpu().numpy() for layer in linears]
+        self.activations = [ACTIVATIONS[type(module)](module) for module in hidden[1::2]]
         self.flatten = flattener(policy.observation_space, policy.normalize_images)
-        self.features = inputs[0][:-1].T
-        self.hidden_layers = [
-            (_product(weights[i], n_envs), inputs[i], inputs[i + 1][:-1], ACTIVATIONS[type(activation)](activation))
-            for i, activation in enumerate(hidden[1::2])
-        ]
-        self.latent, self.multiply_output = inputs[-1], _product(weights[-1], n_envs)
-        self.outputs = np.empty((len(weights[-1]), n_envs), np.float32)
+        self.n_rows = 0
 
         distribution = policy.action_dist
-        self.choose = ACTION_RULES[type(distribution)](distribution, (n_envs, len(weights[-1])), rng).choose
+        self.choose = ACTION_RULES[type(distribution)](distribution, rng).choose
         self.std = self.variance_weight = None
         if type(distribution) is DiagGaussianDistribution:
-            self.std = np.tile(policy.log_std.exp().cpu().numpy(), (n_envs, 1))
+            self.std = policy.log_std.exp().cpu().numpy()[None]
         elif type(distribution) is StateDependentNoiseDistribution:
             variances = distribution.get_std(policy.log_std).square().cpu().numpy()
             self.variance_weight = np.insert(variances, len(variances), distribution.epsilon, axis=0)
 
-    def sample(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        self.features[...] = self.flatten(observations)
+    def _allocate(self, n_rows: int) -> None:
+        inputs = [np.ones((weight.shape[1], n_rows), np.float32) for weight in self.weights]
+        products = [_product(weight, n_rows) for weight in self.weights]
+        self.n_rows, self.features = n_rows, inputs[0][:-1].T
+        self.hidden_layers = [(products[i], inputs[i], inputs[i + 1][:-1], f) for i, f in enumerate(self.activations)]
+        self.latent, self.multiply_output = inputs[-1], products[-1]
+        self.outputs = np.empty((len(self.weights[-1]), n_rows), np.float32)
+
+    def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
+        features = self.flatten(observations)
+        if len(features) != self.n_rows:
+            self._allocate(len(features))
+        self.features[...] = features
         for multiply, inputs, outputs, activate in self.hidden_layers:
             activate(multiply(inputs, outputs), outputs)
         outputs = self.multiply_output(self.latent, self.outputs).T

@@ -1,7 +1,7 @@
 """Drawing actions with the model's own random stream, from any policy, through torch."""
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise, repeat
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,19 @@ NOISE_BLOCK = 2**14  # numbers drawn in one call, at most
 class ActionRule:
     """Turns a network's outputs into actions by adding noise. Without ``rng``, into the likeliest actions."""
 
-    def __init__(self, distribution: Any, shape: tuple[int, int], rng: np.random.Generator | None) -> None:
-        self.noise: Iterator[np.ndarray] = repeat(np.zeros(shape, np.float32))
-        if rng is not None:
-            self.noise = self._stream(shape, rng)
+    def __init__(self, distribution: Any, rng: np.random.Generator | None) -> None:
+        self.rng = rng
+        self._drawn, self._n_used = np.empty(0), 0
 
-    def _stream(self, shape: tuple[int, int], rng: np.random.Generator) -> Iterator[np.ndarray]:
-        n_steps = int(np.clip(NOISE_BLOCK // (shape[0] * shape[1]), 1, 128))
-        while True:
-            yield from self.draw_noise(rng, (n_steps, *shape)).astype(np.float32)
+    def noise(self, outputs: np.ndarray) -> np.ndarray:
+        """Of the shape of the outputs. It is drawn for many steps at once, which is faster."""
+        start = self._n_used
+        self._n_used += len(outputs)
+        if self._n_used > len(self._drawn):
+            shape = len(outputs) * int(np.clip(NOISE_BLOCK // outputs.size, 1, 128)), outputs.shape[1]
+            self._drawn = (self.draw_noise(self.rng, shape) if self.rng else np.zeros(shape)).astype(np.float32)
+            start, self._n_used = 0, len(outputs)
+        return self._drawn[start : self._n_used]
 
     def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         raise NotImplementedError
@@ -44,16 +48,16 @@ class Softmax(ActionRule):
         return -np.log(rng.standard_exponential(shape) + np.finfo(float).tiny)
 
     def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
-        return (outputs + next(self.noise)).argmax(1)
+        return (outputs + self.noise(outputs)).argmax(1)
 
 
 class MultiSoftmax(Softmax):
-    def __init__(self, distribution: Any, shape: tuple[int, int], rng: np.random.Generator | None) -> None:
-        super().__init__(distribution, shape, rng)
+    def __init__(self, distribution: Any, rng: np.random.Generator | None) -> None:
+        super().__init__(distribution, rng)
         self.parts = [slice(*ends) for ends in pairwise(np.cumsum([0, *distribution.action_dims]).tolist())]
 
     def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
-        scores = outputs + next(self.noise)
+        scores = outputs + self.noise(outputs)
         return np.array([scores[:, part].argmax(1) for part in self.parts]).T
 
 
@@ -62,7 +66,7 @@ class Bernoulli(ActionRule):
         return rng.logistic(size=shape)
 
     def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
-        return (outputs > next(self.noise)).view(np.int8)
+        return (outputs > self.noise(outputs)).view(np.int8)
 
 
 class Gaussian(ActionRule):
@@ -70,7 +74,7 @@ class Gaussian(ActionRule):
         return rng.standard_normal(shape)
 
     def choose(self, outputs: np.ndarray, std: Any) -> np.ndarray:
-        return outputs + std * next(self.noise)
+        return outputs + std * self.noise(outputs)
 
 
 ACTION_RULES: dict[type, type[ActionRule]] = {
@@ -87,9 +91,12 @@ ACTION_RULES: dict[type, type[ActionRule]] = {
 
 
 class Sampler:
-    """Draws one action per env. Lasts for one batch, during which the weights do not change."""
+    """Draws actions. Lasts for one batch, during which the weights do not change."""
 
-    def sample(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+    memory: Any = None  # the LSTM states of all envs
+
+    def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
+        """The arguments and the result have one row for each of these envs, or for all if that is None."""
         raise NotImplementedError
 
     def clear_memory(self, envs: list[int]) -> None:
@@ -97,15 +104,13 @@ class Sampler:
 
 
 class TorchSampler(Sampler):
-    def __init__(self, actor: Actor, rng: np.random.Generator | None) -> None:
-        self.actor = actor
-        self.rng = rng
+    def __init__(self, actor: Actor, rng: np.random.Generator | None, n_envs: int = 0) -> None:
+        self.actor, self.rng, self.n_envs = actor, rng, n_envs
         self.rule: ActionRule | None = None
-        self.memory: Any = None
 
     @th.no_grad()
-    def sample(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        distribution, self.memory = self.actor.act(self.actor.tensors(observations), masks, self.memory)
+    def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
+        distribution = self._act(self.actor.tensors(observations), masks, envs)
         rule_class = ACTION_RULES.get(type(distribution))
         if rule_class is None:
             return self._sample_custom(distribution).cpu().numpy()
@@ -114,8 +119,18 @@ class TorchSampler(Sampler):
             outputs, std = th.stack([parts[0].loc, parts[0].scale]).cpu().numpy()
         else:
             outputs, std = th.cat([part.logits for part in parts], dim=1).cpu().numpy(), None
-        self.rule = self.rule or rule_class(distribution, outputs.shape, self.rng)
+        self.rule = self.rule or rule_class(distribution, self.rng)
         return self.rule.choose(outputs, std)
+
+    def _act(self, observations: Any, masks: np.ndarray | None, envs: Any) -> sb3.Distribution:
+        if envs is None or not self.actor.recurrent:
+            distribution, self.memory = self.actor.act(observations, masks, self.memory)
+            return distribution
+        distribution, after = self.actor.act(observations, masks, self.memory and [s[:, envs] for s in self.memory])
+        self.memory = self.memory or [state.new_zeros(len(state), self.n_envs, state.shape[2]) for state in after]
+        for state, new in zip(self.memory, after, strict=True):
+            state[:, envs] = new
+        return distribution
 
     def _sample_custom(self, distribution: sb3.Distribution) -> th.Tensor:
         if self.rng is None:

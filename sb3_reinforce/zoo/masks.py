@@ -19,6 +19,8 @@ class _Dict(dict):
 class ObservationsWithMasks(VecEnvWrapper):
     """Gives each batch of observations an ``action_masks()`` method, which ``REINFORCE.predict`` looks for."""
 
+    lets_envs_wait = True
+
     def reset(self) -> Any:
         return self._tagged(self.venv.reset())
 

@@ -28,7 +28,7 @@ def follow(advice, env, **names):
 
 
 def trained(env, policy="MlpPolicy"):
-    model = REINFORCE(policy, env, n_episodes=4, seed=0)
+    model = REINFORCE(policy, env, n_episodes=12, seed=0)
     before = model.policy.action_net.weight.clone()
     assert not model.learn(1).policy.action_net.weight.equal(before)
     return model

@@ -48,7 +48,7 @@ FUSED_ADAMW = {"net_arch": [5], "optimizer_class": th.optim.AdamW, "optimizer_kw
     "options",
     [
         {},
-        {"baseline": "value"},
+        {"baseline": "value", "baseline_kwargs": {"batch_size": 4}},
         {"policy_kwargs": FUSED_ADAMW},
         {"update": "natural", "update_kwargs": {"cg_iterations": 2}},
         {"update": "williams"},
