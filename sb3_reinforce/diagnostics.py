@@ -22,7 +22,7 @@ from sb3_reinforce.collecting.temporary_changes import left_as_found
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.loss import Loss, episode_gradients
+from sb3_reinforce.loss import Loss, advantages, episode_gradients
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.reinforce import REINFORCE
 from sb3_reinforce.returns import ESTIMATORS
@@ -72,7 +72,7 @@ def gradient_statistics(
     :param seed: Selects the sample.
     """
     baseline = deepcopy(model.fitted_baseline)
-    baseline.actor, baseline.ranks = model.actor, Ranks()
+    baseline.bind(model.actor, Ranks())
     size = baseline.group_size or 1
     check.count("n_episodes", n_episodes, least=3 * size)
     episodes = _sample(model, env, (seed,), -(-n_episodes // size), baseline.group_size, baseline.greedy_reference)
@@ -125,7 +125,6 @@ def compare_baselines(
         check.choice("estimator", estimator, ESTIMATORS)
     named: dict[str, Baseline] = {}
     for choice in baselines:
-        options.check_baseline(choice)
         baseline = options.make_baseline(choice, None)
         size = baseline.group_size or 1
         check.that(size == 1, "group_size", "1 for baselines to share episodes", size)
@@ -188,7 +187,7 @@ def _sample(
     env = as_vec_env(env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
     rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=stream))
-    plan = Plan(model.options, even_quotas(n_groups, size, greedy, env.num_envs, rng), 0, None)
+    plan = Plan(model.training_options, even_quotas(n_groups, size, greedy, env.num_envs, rng), 0, None)
     with left_as_found(env):
         collector = Collector(env, size is not None, random_states.drawn_for(env, rng))
         episodes = collector.collect(plan, model.actor, model.use_masking, rng)
@@ -202,7 +201,7 @@ def _with_estimator(estimator: str, episodes: Episodes) -> Episodes:
 
 
 def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientStatistics:
-    loss = Loss(episodes, episodes.returns - baseline.checked_prediction(episodes))
+    loss = Loss(episodes, advantages(episodes.returns, baseline.checked_prediction(episodes)))
     size = baseline.group_size or 1
     n = episodes.n_episodes // size
 
@@ -214,20 +213,22 @@ def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientSt
     cached = list(gradients()) if n * actor.n_weights <= MAX_CACHED_NUMBERS else None
     mean: Any = sum(cached or gradients()) / n
     deviations = (gradient - mean for gradient in cached or gradients())
-    squares, along = np.array([(float(d @ d), float(d @ mean)) for d in deviations]).T
-    return _jackknife(float(mean @ mean), squares, along, size)
+    squared_deviations, dot_products = np.array([(float(d @ d), float(d @ mean)) for d in deviations]).T
+    return _jackknife(float(mean @ mean), squared_deviations, dot_products, size)
 
 
-def _jackknife(mean_square: float, squares: np.ndarray, along: np.ndarray, group_size: int) -> GradientStatistics:
+def _jackknife(
+    mean_square: float, squared_deviations: np.ndarray, dot_products: np.ndarray, group_size: int
+) -> GradientStatistics:
     """Statistics with jackknife intervals. For the mean gradient m and each sample g, the arguments are |m|^2,
     |g - m|^2 and (g - m) . m, from which the statistics without any one sample follow.
     """
-    n = len(squares)
-    variance = squares.sum() / (n - 1)
-    variances = (squares.sum() - squares * n / (n - 1)) / (n - 2)
+    n = len(squared_deviations)
+    variance = squared_deviations.sum() / (n - 1)
+    variances = (squared_deviations.sum() - squared_deviations * n / (n - 1)) / (n - 2)
     # The squared norm of a mean overstates the signal by the mean's own variance.
     signal = mean_square - variance / n
-    signals = mean_square - 2 * along / (n - 1) + squares / (n - 1) ** 2 - variances / (n - 1)
+    signals = mean_square - 2 * dot_products / (n - 1) + squared_deviations / (n - 1) ** 2 - variances / (n - 1)
 
     def margin(left_out: np.ndarray) -> float:
         return 1.96 * float(np.sqrt((n - 1) * left_out.var()))

@@ -52,7 +52,7 @@ class Ranks:
         return count // self.count + (self.index < count % self.count)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """A block in which an error on one rank ends all of them."""
         yield
 
@@ -113,7 +113,7 @@ class TorchRanks(Ranks):
         return th.load(io.BytesIO(items[0]), map_location="cpu", weights_only=False)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         self.group  # noqa: B018 - all ranks must create it together
         try:
             yield

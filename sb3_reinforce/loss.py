@@ -11,14 +11,14 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import Actor, Chunk
 from sb3_reinforce.policies.vectors import flat_gradient, zeros_like
 
-ROUNDING = 1e-12  # returns that differ by less than this share of their size count as equal
+RELATIVE_TOLERANCE = 1e-12  # returns that differ by less than this share of their size count as equal
 
 
 def advantages(returns: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     """y_t - b_t: each step's return, less the baseline's prediction of it."""
     differences = returns - predictions
     # Adam and natural steps would scale pure rounding errors up to a step of full size.
-    return differences * (np.abs(differences).max() > ROUNDING * np.abs(returns).max())
+    return differences * (np.abs(differences).max() > RELATIVE_TOLERANCE * np.abs(returns).max())
 
 
 @dataclass
@@ -30,9 +30,9 @@ class Loss:
     divisor: float = 1.0  # K
     ent_coef: float = 0.0  # beta, the weight of the policy's entropy H_t
 
-    def of(self, chunk: Chunk, log_probs: th.Tensor, entropies: th.Tensor | float = 0.0) -> th.Tensor:
+    def on_chunk(self, chunk: Chunk, log_probs: th.Tensor, entropies: th.Tensor | float = 0.0) -> th.Tensor:
         """The part of the sum that comes from one chunk of steps."""
-        weights, advantages = chunk.pick(self.episodes.step_weights), chunk.pick(self.advantages)
+        weights, advantages = chunk.select(self.episodes.step_weights), chunk.select(self.advantages)
         return -weights @ (advantages * log_probs + self.ent_coef * entropies) / self.divisor
 
     def gradient(self, actor: Actor) -> tuple[th.Tensor, float, float]:
@@ -45,9 +45,9 @@ class Loss:
                 log_probs = chunk.log_probs(distribution)
                 with th.set_grad_enabled(self.ent_coef != 0):
                     entropies = chunk.entropies(distribution)
-                loss = self.of(chunk, log_probs, entropies)
+                loss = self.on_chunk(chunk, log_probs, entropies)
                 gradient += flat_gradient(loss, parameters)
-                policy_loss += (self.of(chunk, log_probs) if self.ent_coef else loss).item()
+                policy_loss += (self.on_chunk(chunk, log_probs) if self.ent_coef else loss).item()
                 entropy += entropies.sum().item()
         return gradient, policy_loss, entropy
 
@@ -57,7 +57,7 @@ def standardized(advantages: np.ndarray, ranks: Ranks) -> np.ndarray:
     if ranks.total(len(advantages)) == [1]:
         return advantages
     mean, std = ranks.mean_and_std(advantages)
-    return (advantages - mean) / std if std > ROUNDING * abs(mean) else 0 * advantages
+    return (advantages - mean) / std if std > RELATIVE_TOLERANCE * abs(mean) else 0 * advantages
 
 
 def episode_gradients(actor: Actor, *losses: Loss) -> Iterator[list[th.Tensor]]:
@@ -69,5 +69,5 @@ def episode_gradients(actor: Actor, *losses: Loss) -> Iterator[list[th.Tensor]]:
             for chunk in actor.chunks(episodes, np.arange(first, last + 1)):
                 log_probs = chunk.log_probs(actor.distribution(chunk))
                 for gradient, loss in zip(gradients, losses, strict=True):
-                    gradient += flat_gradient(loss.of(chunk, log_probs), parameters, retain_graph=True)
+                    gradient += flat_gradient(loss.on_chunk(chunk, log_probs), parameters, retain_graph=True)
         yield gradients

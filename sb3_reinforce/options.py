@@ -58,7 +58,7 @@ class Options:
         check.that(limit is None or (check.is_number(limit) and limit > 0), "max_grad_norm", "above 0, or None", limit)
 
     @classmethod
-    def among(cls, settings: Mapping[str, Any]) -> "Options":
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Options":
         """From settings that may hold other things too."""
         return cls(**{name: settings[name] for name in OPTION_NAMES})
 
@@ -66,7 +66,7 @@ class Options:
         return replace(self, **overridden(vars(self), changes))
 
     def plain_values(self) -> dict[str, Any]:
-        """The options that hold no code, as schedules and baselines of the user's own do."""
+        """The options other than schedules and custom baselines."""
 
         def is_plain(value: Any) -> bool:
             if isinstance(value, dict):
@@ -75,7 +75,7 @@ class Options:
 
         return {name: value for name, value in vars(self).items() if is_plain(value)}
 
-    def has_baseline_of(self, other: "Options") -> bool:
+    def same_baseline_as(self, other: "Options") -> bool:
         if is_custom(self.baseline) or is_custom(other.baseline):
             return self.baseline is other.baseline and not self.baseline_kwargs
         return (self.baseline, self.baseline_kwargs or {}) == (other.baseline, other.baseline_kwargs or {})
@@ -111,6 +111,7 @@ class Options:
             )
 
 
+DEFAULT_CHOICES = {"baseline": "linear", "update": "gradient"}
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
@@ -118,18 +119,18 @@ def option(name: str) -> Any:
     """An attribute of a model that reads one of its options, and overrides it when assigned."""
 
     def read(model: Any) -> Any:
-        value = getattr(model.options, name)
+        value = getattr(model.training_options, name)
         # An edit in place would have no effect, so dicts are read-only.
         return MappingProxyType(value) if isinstance(value, dict) else value
 
     def assign(model: Any, value: Any) -> None:
-        model.options = model.options.overridden({name: value})
+        model.training_options = model.training_options.overridden({name: value})
 
     return property(read, assign)
 
 
 def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The constructor's arguments with these changes, less the old ones that would defeat or contradict them.
+    """Apply the changes to the constructor's arguments, and clear old ones that conflict with them.
 
     These are the rules for assignment, for ``load``, and for the Zoo's command line and search.
     """
@@ -137,9 +138,11 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     if "n_steps" in changes:
         result["n_episodes"] = None
     for name in ("baseline", "update"):
-        old, new = settings.get(name, "unknown"), changes.get(name)
+        old, new = settings.get(name, DEFAULT_CHOICES[name]), changes.get(name)
         if name in changes and not (new is old or (isinstance(new, str) and new == old)):
             result[f"{name}_kwargs"] = None
+    if changes.get("baseline_kwargs") and isinstance(settings.get("baseline"), Baseline):
+        result["baseline"] = type(settings["baseline"])  # only a class takes arguments
     if isinstance(settings.get("policy_kwargs"), Mapping):
         if changes.get("update", "gradient") != "gradient":
             result["policy_kwargs"] = without_optimizer(result["policy_kwargs"])
@@ -163,6 +166,7 @@ def check_baseline(baseline: Any) -> None:
 
 
 def make_baseline(baseline: Any, kwargs: Mapping[str, Any] | None) -> Baseline:
+    check_baseline(baseline)
     if isinstance(baseline, Baseline):
         check.that(not kwargs, "baseline_kwargs", "None when baseline is an instance", kwargs)
         return deepcopy(baseline)  # two models never share one

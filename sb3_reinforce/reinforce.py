@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
@@ -35,7 +36,7 @@ from sb3_reinforce.collecting.temporary_changes import Replaced
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.compat import keywords, logs, saved_file, saving
 from sb3_reinforce.compat.buffer import DictEpisodeBuffer, EpisodeBuffer
-from sb3_reinforce.compat.callbacks import ProgressBar, StepLocals, does_nothing, show_step
+from sb3_reinforce.compat.callbacks import ProgressBar, StepLocals, call_on_step, is_empty_callback
 from sb3_reinforce.compat.saved_file import Checkpoint, Location
 from sb3_reinforce.compat.weight_watch import WeightWatch
 from sb3_reinforce.distributed import Ranks, TorchRanks
@@ -138,13 +139,15 @@ class REINFORCE(OnPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         arguments = locals()
-        check.known_keywords("REINFORCE", kwargs, [*keywords.OF_PPO_AND_A2C, *inspect.signature(REINFORCE).parameters])
+        check.known_keywords(
+            "REINFORCE", kwargs, [*keywords.PPO_AND_A2C_KEYWORDS, *inspect.signature(REINFORCE).parameters]
+        )
         if not (isinstance(policy, type) and issubclass(policy, BasePolicy)):
             check.choice("policy", policy, self.policy_aliases, ", or a policy class")
         check.that(env is not None or not _init_setup_model, "env", "an env, a vector env or an env id", env)
         check.mapping("policy_kwargs", policy_kwargs)
-        settings = keywords.adopt(arguments, kwargs)
-        self._options = options = Options.among(settings)
+        settings = keywords.apply_to_settings(arguments, kwargs)
+        self._options = options = Options.from_settings(settings)
         super().__init__(
             policy,  # type: ignore[arg-type]
             env,  # type: ignore[arg-type]
@@ -165,7 +168,7 @@ class REINFORCE(OnPolicyAlgorithm):
             device=device,
             _init_setup_model=False,
         )
-        self._options = options  # SB3 has assigned n_steps, which overrides n_episodes
+        self._options = options  # again, because SB3's constructor assigned n_steps, which cleared n_episodes
         self.distributed = distributed
         self.use_masking = True
         self._auto_device = device == "auto"
@@ -199,12 +202,12 @@ class REINFORCE(OnPolicyAlgorithm):
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= to load(), or call set_env().")
         self.use_masking = use_masking
-        with self._ranks.together():
+        with self._ranks.failing_together():
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             iteration = 0
-            with self._watching(self.env, callback):
+            with self._watching_for_resets(self.env, callback):
                 callback.on_training_start(StepLocals(locals()), globals())
             while self.num_timesteps < total_timesteps:
                 # Schedules are read at the start of the batch, since its end can lie beyond the total.
@@ -224,19 +227,21 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer with whole episodes, their returns and their advantages. False if a callback stopped that."""
+        overrides_n_steps = n_rollout_steps != self.n_steps  # as a subclass may
         rollout_buffer.reset()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        with self._watching(env, callback):
+        with self._watching_for_resets(env, callback):
             callback.on_rollout_start()
-        self._note_weights()
+        self._sync_ranks_and_record_weights()
 
         # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
         rng = np.random.default_rng([self._stream_seed, self.rank, self.n_batches])
         self.n_batches += 1
-        baseline = self.fitted_baseline
-        self._plan = plan_batch(self.options, baseline, self._history, self.n_envs, self._ranks, rng)
-        with self._watching(env, callback):
-            episodes = self._play(self._collector_for(env), callback, rng)
+        baseline, options = self.fitted_baseline, self.training_options
+        options = replace(options, n_steps=n_rollout_steps) if overrides_n_steps else options
+        self._plan = plan_batch(options, baseline, self._history, self.n_envs, self._ranks, rng)
+        with self._watching_for_resets(env, callback):
+            episodes = self._collect_episodes(self._collector_for(env), callback, rng)
             if episodes is None:
                 return False
             with self._threads_for_update():
@@ -246,7 +251,7 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def train(self) -> None:
         """Make one update from the batch in the buffer."""
-        options, ranks, progress = self.options, self._ranks, self._current_progress_remaining
+        options, ranks, progress = self.training_options, self._ranks, self._current_progress_remaining
 
         # The advantages are the returns less the baseline's predictions.
         episodes, advantages = self.rollout_buffer.episodes_and_advantages()
@@ -271,12 +276,13 @@ class REINFORCE(OnPolicyAlgorithm):
             gradient *= options.max_grad_norm / norm
 
         # The step.
+        self.fitted_baseline.before_step(episodes)
         inputs = UpdateInputs(self.actor, loss, gradient, self.lr_schedule(progress), progress, ranks)
         with updating_running_statistics(self.actor, episodes, ranks):
             logged = self._update_rule.step(inputs)
         self._n_updates += 1
 
-        # Fitting comes last, because a baseline that had seen these episodes would have biased their gradient.
+        # The baseline is fitted for later batches. Had it seen this one before predicting it, that would be a bias.
         for baseline in filter(None, (self.fitted_baseline, self._critic)):
             baseline.fit(episodes)
 
@@ -311,10 +317,12 @@ class REINFORCE(OnPolicyAlgorithm):
 
     # Collecting
 
-    def _play(self, collector: Collector, callback: BaseCallback, rng: np.random.Generator) -> Episodes | None:
-        """Play the planned batch, and pool over the ranks what is known about it. None if any rank was stopped."""
+    def _collect_episodes(
+        self, collector: Collector, callback: BaseCallback, rng: np.random.Generator
+    ) -> Episodes | None:
+        """Play the planned batch, and combine the ranks' step counts and statistics. None if any rank was stopped."""
         ranks, start, normalizer = self._ranks, self.num_timesteps, NormalizerSnapshot(collector.env)
-        on_step = None if does_nothing(callback) else self._step_hook(callback)
+        on_step = None if is_empty_callback(callback) else self._step_hook(callback)
         try:
             episodes = collector.collect(self._plan, self.actor, self.use_masking, rng, on_step)
         except ValueError:  # a NaN from the env may have reached the statistics
@@ -339,8 +347,9 @@ class REINFORCE(OnPolicyAlgorithm):
             self._collector = Collector(env, shares_starts, states)
         return self._collector
 
-    def _watching(self, env: VecEnv, callback: BaseCallback) -> AbstractContextManager[None]:
-        return nullcontext() if does_nothing(callback) else self._collector_for(env).watch.watching(callback)
+    def _watching_for_resets(self, env: VecEnv, callback: BaseCallback) -> AbstractContextManager[None]:
+        """A block in which the collector notices if a callback resets the training env."""
+        return nullcontext() if is_empty_callback(callback) else self._collector_for(env).watch.watching(callback)
 
     def _step_hook(self, callback: BaseCallback) -> StepHook:
         """What SB3's own loop does after each step: count it, and show it to the callback."""
@@ -349,7 +358,7 @@ class REINFORCE(OnPolicyAlgorithm):
         def call_back(step: EnvStep, n_steps: int) -> bool:
             self.num_timesteps += n_steps
             self._last_obs = step.obs
-            go_on = show_step(callback, next(numbers), step)
+            go_on = call_on_step(callback, next(numbers), step)
             self._last_obs, self._last_episode_starts = step.new_obs, step.dones
             return go_on
 
@@ -357,32 +366,35 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _threads_for_update(self) -> AbstractContextManager[None]:
         """One thread for a small MLP. The planned size decides, so that all ranks choose and round alike."""
-        known = th.get_num_threads() > 1 and not is_custom(self.baseline) and numpy_sampler.supports(self.policy)
-        return one_thread(known and self._plan.expected_steps * self.actor.n_weights <= SMALL_UPDATE)
+        if th.get_num_threads() == 1 or is_custom(self.baseline) or not numpy_sampler.supports(self.policy):
+            return nullcontext()
+        return one_thread(self._plan.expected_steps * self.actor.n_weights <= SMALL_UPDATE)
 
     # Callbacks and ranks must not make the policy that is updated differ from the one that played
 
-    def _note_weights(self) -> None:
+    def _sync_ranks_and_record_weights(self) -> None:
         """Before a batch. A callback may have changed the weights or the options, perhaps on one rank alone."""
-        if self._weight_watch and len(set(self._share_options_and(self._weight_watch.note(self.actor)))) > 1:
+        if self._weight_watch and len(set(self._gather_and_sync_options(self._weight_watch.record(self.actor)))) > 1:
             self._follow_rank_zero()
-            self._weight_watch.note(self.actor)
+            self._weight_watch.record(self.actor)
 
     def _batch_is_on_policy(self) -> bool:
         watch = self._weight_watch
-        return watch is None or watch.keeps_batch(changed=any(self._share_options_and(watch.saw_change(self.actor))))
+        return watch is None or watch.accept_batch(
+            changed=any(self._gather_and_sync_options(watch.saw_change(self.actor)))
+        )
 
-    def _share_options_and(self, item: Any) -> tuple[Any, ...]:
+    def _gather_and_sync_options(self, item: Any) -> tuple[Any, ...]:
         """Take on rank 0's options, and return every rank's item."""
-        items, options = zip(*self._ranks.gather((item, self.options.plain_values())), strict=True)
+        items, options = zip(*self._ranks.gather((item, self.training_options.plain_values())), strict=True)
         if options[self.rank] != options[0]:
-            self.options = replace(self.options, **options[0])
+            self.training_options = replace(self.training_options, **options[0])
         return items
 
     def _follow_rank_zero(self) -> None:
         """Give every rank the whole state of rank 0."""
         if self._ranks.count > 1 and self.env is not None:
-            self._share_options_and(None)
+            self._gather_and_sync_options(None)
             normalizer = NormalizerSnapshot(self.env)
             counters = {name: vars(self)[name] for name in ("num_timesteps", "_n_updates", "_resuming")}
             own = self.get_parameters(), self._training_state(), normalizer.before, counters
@@ -411,12 +423,12 @@ class REINFORCE(OnPolicyAlgorithm):
     max_grad_norm = option("max_grad_norm")
 
     @property
-    def options(self) -> Options:
-        """All options as one value. To change several at once, assign ``model.options.overridden({...})``."""
+    def training_options(self) -> Options:
+        """All options as one value. To change several at once, assign ``model.training_options.overridden({...})``."""
         return self._options
 
-    @options.setter
-    def options(self, options: Options) -> None:
+    @training_options.setter
+    def training_options(self, options: Options) -> None:
         if self._policy is None:
             self._options = options
         else:
@@ -439,14 +451,14 @@ class REINFORCE(OnPolicyAlgorithm):
         """Adopt this policy and these options, keeping the parts that they leave valid. An error changes nothing."""
         policy = uncompiled(policy)
         same_policy = policy is self._policy
-        same_baseline = same_policy and options.has_baseline_of(self._options)
+        same_baseline = same_policy and options.same_baseline_as(self._options)
         actor = self.actor if same_policy else make_actor(policy)
         baseline = self.fitted_baseline if same_baseline else make_baseline(options.baseline, options.baseline_kwargs)
         options.check_combinations(baseline, actor, "optimizer_class" in self.policy_kwargs, self._ranks.count)
         self._update_rule = make_update_rule(options.update, options.update_kwargs)
 
         if not same_policy:
-            self._unused_optimizer = {**policy.optimizer.state_dict(), "state": {}}
+            self._fresh_optimizer_state = {**policy.optimizer.state_dict(), "state": {}}
             tune_adam(policy.optimizer, self.policy_kwargs.get("optimizer_kwargs") or {})
             self._critic: Baseline | None = None
         if options.learning_rate is not self._options.learning_rate:
@@ -454,7 +466,7 @@ class REINFORCE(OnPolicyAlgorithm):
         # Bootstrapping needs a trained critic, whichever baseline is in use.
         needs_critic = options.bootstrap_truncated and not isinstance(baseline, ValueBaseline)
         self._critic = (self._critic or ValueBaseline()) if needs_critic else None
-        if is_custom(options.baseline):  # it is pickled with the options, and must bring what it has learned
+        if is_custom(options.baseline):  # the fitted instance is stored, so that save() pickles what it has learned
             options = replace(options, baseline=baseline, baseline_kwargs=None)
         self._policy, self._options, self.actor, self.fitted_baseline = policy, options, actor, baseline
         self._bind_baselines()
@@ -491,9 +503,6 @@ class REINFORCE(OnPolicyAlgorithm):
         if seed is not None:
             check.count("seed", seed, least=0)
             super().set_random_seed(int(seed) + self.rank)
-        self._start_streams(seed)
-
-    def _start_streams(self, seed: int | None) -> None:
         self.seed, self.n_batches, self._resuming = seed, 0, False
         self._stream_seed = int(np.random.randint(2**31) if seed is None else seed)
         if self.env is not None and (seed is not None or self._ranks.count > 1):
@@ -511,7 +520,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self._follow_rank_zero()
         if self.rank > 0:
             self.set_logger(Logger(folder=None, output_formats=[]))
-        collector = self._open_envs(self.env)
+        collector = self._prepare_collector(self.env)
 
         # The collector has reset the envs, once and for all. SB3 would do so again, so it gets a stand-in.
         stand_in = SimpleNamespace(num_envs=self.n_envs, reset=lambda: collector.first_observations)
@@ -523,10 +532,10 @@ class REINFORCE(OnPolicyAlgorithm):
             bar.init_callback(self)
         else:
             callback = self._init_callback(callback)
-        self._weight_watch = WeightWatch() if any(self._ranks.gather(not does_nothing(callback))) else None
+        self._weight_watch = WeightWatch() if any(self._ranks.gather(not is_empty_callback(callback))) else None
         return total_timesteps, callback
 
-    def _open_envs(self, env: VecEnv) -> Collector:
+    def _prepare_collector(self, env: VecEnv) -> Collector:
         """The collector of earlier training, or a new one, which gives the envs their first reset."""
         states, normalizer = None, NormalizerSnapshot(env)
         if self._resuming and self.n_batches:  # with its first seed alone, a loaded model would replay its episodes
@@ -569,7 +578,9 @@ class REINFORCE(OnPolicyAlgorithm):
         modules, variables = self._get_torch_save_params()
         left_out = {*self._excluded_save_params(), *(exclude or ())} - set(include or ())
         left_out |= {name.split(".")[0] for name in modules + variables}
-        settings = {name: value for name, value in (vars(self) | vars(self.options)).items() if name not in left_out}
+        settings = {
+            name: value for name, value in (vars(self) | vars(self.training_options)).items() if name not in left_out
+        }
         tensors = {name: recursive_getattr(self, name) for name in variables}
         saved_file.write(path, Checkpoint(settings, self.get_parameters(), tensors, self._training_state()))
 
@@ -608,34 +619,38 @@ class REINFORCE(OnPolicyAlgorithm):
             saved.settings["n_envs"] = env.num_envs
         model = cls(policy=saved.settings["policy_class"], env=env, device=device, _init_setup_model=False)
 
-        before = vars(model) | vars(model.options) | saved.settings
-        known = {*before, *inspect.signature(cls).parameters, *keywords.OF_PPO_AND_A2C}
+        before = vars(model) | vars(model.training_options) | saved.settings
+        known = {*before, *inspect.signature(cls).parameters, *keywords.PPO_AND_A2C_KEYWORDS}
         check.known_keywords("load()", kwargs, sorted(name for name in known if not name.startswith("_")))
-        settings = keywords.adopt(saving.settings_after_load(before, kwargs), kwargs)
+        settings = keywords.apply_to_settings(saving.settings_after_load(before, kwargs), kwargs)
         vars(model).update({name: value for name, value in settings.items() if name not in OPTION_NAMES})
-        model.options = options = Options.among(settings)
-        # A model may be loaded at any time, as an opponent for instance. So the global generators are seeded only
-        # on request, or once the model learns again.
-        seed, model.seed = model.seed, kwargs.get("seed")
-        model._setup_model()
-        model._start_streams(seed)
-        model._resuming = seed is not None and seed == before["seed"]
+        model.training_options = options = Options.from_settings(settings)
+        # The policy is built from the seed, since it may hold random constants that are not among its weights.
+        with _BUILDING, saving.global_generators_kept(model.seed is not None and "seed" not in kwargs):
+            model._setup_model()
+        model._resuming = model.seed is not None and model.seed == before["seed"]
+        if settings["policy_kwargs"] != before["policy_kwargs"]:  # only the optimizer can differ
+            saved.parameters["policy.optimizer"].pop(saving.OUR_OPTIMIZER, None)  # it would bring the old settings
 
         model.set_parameters(saved.parameters)
         for name, value in saved.variables.items():
             if value is not None:
                 recursive_setattr(model, f"{name}.data", value.data.to(model.device))
         if saved.state is not None:
-            if not options.has_baseline_of(Options.among(before)):
-                saved.state["baseline"] = model.fitted_baseline.state_dict()
+            blank = model.fitted_baseline.state_dict()
+            if (
+                not options.same_baseline_as(Options.from_settings(before))
+                or saved.state["baseline"].keys() != blank.keys()
+            ):
+                saved.state["baseline"] = blank  # what was saved belongs to another baseline
             model._load_training_state(saved.state)
         return model
 
     def get_parameters(self) -> dict[str, dict]:
         """The weights and the optimizer's state, for the ``set_parameters`` of REINFORCE, PPO or A2C."""
         parameters = super().get_parameters()
-        # Adam's moments at the scale of our gradients would stall PPO, so it finds an unused optimizer's state.
-        optimizer = {**self._unused_optimizer, saving.OUR_OPTIMIZER: parameters["policy.optimizer"]}
+        # Adam's moments at the scale of our gradients would stall PPO. It gets an empty state, and skips ours.
+        optimizer = {**deepcopy(self._fresh_optimizer_state), saving.OUR_OPTIMIZER: parameters["policy.optimizer"]}
         return {**parameters, "policy.optimizer": optimizer}
 
     def set_parameters(
@@ -648,7 +663,7 @@ class REINFORCE(OnPolicyAlgorithm):
         if isinstance(load_path_or_dict, dict):
             parameters = dict(load_path_or_dict)
         else:
-            parameters = saved_file.read(load_path_or_dict, {}, weights_only=True).parameters
+            parameters = saved_file.read(load_path_or_dict, {}, skip_settings=True).parameters
         if "policy.optimizer" in parameters:
             own = self.policy.optimizer.state_dict()
             parameters["policy.optimizer"] = saving.optimizer_state_to_load(own, parameters["policy.optimizer"])

@@ -93,6 +93,11 @@ def test_the_optimal_baseline_of_a_bandit():
     assert model.rollout_buffer.values[0, 0] == pytest.approx(0.2, abs=0.03)
 
 
+def test_the_optimal_baseline_takes_its_scores_from_the_policy_that_sampled():
+    still, moving = (sgd_model(Noise(), learning_rate=rate, n_episodes=9, baseline="optimal") for rate in (0.0, 1.0))
+    assert still.learn(1).fitted_baseline.state_dict() == moving.learn(1).fitted_baseline.state_dict()
+
+
 class Drift(gym.Env):
     """Pays the square of a level that it keeps for 20 steps, so the value is (20 - t) level^2."""
 

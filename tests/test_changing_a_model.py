@@ -101,15 +101,30 @@ def test_an_option_assigned_during_training_keeps_what_was_learned():
     assert model.fitted_baseline is baseline
 
 
+def test_a_baseline_class_and_then_its_arguments():
+    model = small()
+    model.baseline = ValueBaseline
+    model.baseline_kwargs = {"n_epochs": 7}
+    assert model.fitted_baseline.n_epochs == 7
+
+
+def test_a_subclass_can_ask_for_a_longer_rollout():
+    class Longer(REINFORCE):
+        def collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps):
+            return super().collect_rollouts(env, callback, rollout_buffer, 10 * n_rollout_steps)
+
+    assert Longer("MlpPolicy", Scripted([1]), n_steps=3).learn(1).num_timesteps == 30
+
+
 def test_a_bad_assignment_raises_and_changes_nothing():
     model = small(n_episodes=1, update="natural", update_kwargs={"damping": 0.5})
-    before = model.options, model.fitted_baseline
+    before = model.training_options, model.fitted_baseline
     for name, value, reason in [("baseline", "vaule", "must be one of"), ("baseline", "leave_one_out", "2 or more")]:
         with pytest.raises(ValueError, match=reason):
             setattr(model, name, value)
     with pytest.raises(TypeError, match="does not support item assignment"):
         model.update_kwargs["damping"] = 1.0
-    assert (model.options, model.fitted_baseline) == before
+    assert (model.training_options, model.fitted_baseline) == before
 
 
 @pytest.mark.parametrize(

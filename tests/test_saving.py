@@ -16,12 +16,14 @@ import torch as th
 from numpy.testing import assert_array_equal
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_reinforce import REINFORCE, Episodes, LinearPolicy
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.compat import migrations
 from tests.envs import Noise, box
-from tests.helpers import weights
+from tests.helpers import Hooks, weights
+from tests.test_fixtures import FIXTURES, make_env
 from tests.user_baselines import KeepsEpisodes, Median
 
 
@@ -158,6 +160,52 @@ def test_a_pickled_class_is_found_after_its_module_has_moved(baseline, form, mon
         REINFORCE.load(buffer)
     monkeypatch.setattr(migrations, "MOVED_MODULES", moved)
     assert_array_equal(weights(REINFORCE.load(buffer, Noise()).learn(30)), weights(model.learn(30)))
+
+
+def test_sb3s_part_of_the_file_holds_nothing_of_ours_and_all_of_the_users():
+    model, buffer = REINFORCE("MlpPolicy", Noise(), n_steps=10, seed=0).learn(30, Hooks()), io.BytesIO()
+    own = {name: {"mine": 1} for name in ("t", "w", "options")}
+    vars(model).update(own)
+    model.save(buffer)
+    with zipfile.ZipFile(buffer) as archive, zipfile.ZipFile(FIXTURES / "v1/default.zip") as released:
+        assert json.loads(archive.read("data")).keys() == json.loads(released.read("data")).keys() | own.keys()
+    assert {name: getattr(REINFORCE.load(buffer), name) for name in own} == own
+
+
+class RandomProjection(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.matrix = th.randn(3, 4)  # which is not in the state_dict
+
+    def forward(self, observations):
+        return observations @ self.matrix
+
+
+def test_random_constants_of_a_seeded_network_come_back():
+    model, buffer = trained(policy_kwargs={"features_extractor_class": RandomProjection}, device="cpu"), io.BytesIO()
+    model.save(buffer)
+    assert REINFORCE.load(buffer).policy.features_extractor.matrix.equal(model.policy.features_extractor.matrix)
+
+
+def test_loading_with_other_optimizer_settings():
+    buffer = io.BytesIO()
+    trained().save(buffer)
+    loaded = REINFORCE.load(buffer, policy_kwargs={"optimizer_kwargs": {"weight_decay": 0.1, "eps": 1e-3}})
+    assert [loaded.policy.optimizer.param_groups[0][name] for name in ("weight_decay", "eps")] == [0.1, 1e-3]
+
+
+def test_a_plain_optimizer_state_of_ours_is_taken():
+    source, target = trained(), REINFORCE("MlpPolicy", Noise())
+    state = source.policy.optimizer.state_dict()
+    target.set_parameters({"policy": source.policy.state_dict(), "policy.optimizer": state})
+    th.testing.assert_close(target.policy.optimizer.state_dict()["state"], state["state"], check_device=False)
+
+
+@pytest.mark.parametrize("name", ["mean_class", "masked", "lstm"])
+def test_a_replaced_baseline_does_not_get_the_saved_ones_state(name):
+    model = REINFORCE.load(FIXTURES / f"v1/{name}.zip", make_env(name), custom_objects={"baseline": "linear"})
+    assert not model.fitted_baseline.varied
+    assert model.learn(30).fitted_baseline.fitted
 
 
 def test_loading_with_other_options_and_envs(tmp_path):

@@ -41,7 +41,13 @@ class OptimalBaseline(MeanBaseline):
     the ``"trajectory"`` estimator g = R s, which makes this the mean return weighted by |s|^2.
     """
 
+    def before_step(self, episodes: Episodes) -> None:
+        self._sums = self._score_products(episodes)
+
     def weighted_sums(self, episodes: Episodes) -> tuple[float, float]:
+        return vars(self).pop("_sums", None) or self._score_products(episodes)
+
+    def _score_products(self, episodes: Episodes) -> tuple[float, float]:
         total = weight = 0.0
         losses = Loss(episodes, np.ones(episodes.n_steps)), Loss(episodes, episodes.returns)
         for score, gradient in episode_gradients(self.actor, *losses):

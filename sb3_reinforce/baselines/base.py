@@ -35,6 +35,9 @@ class Baseline(ABC):
     def fit(self, episodes: Episodes) -> None:  # noqa: B027 - optional
         """Learn from a batch, for the sake of later ones."""
 
+    def before_step(self, episodes: Episodes) -> None:  # noqa: B027 - optional
+        """The last moment at which the policy is the one that sampled these episodes."""
+
     def checked_prediction(self, episodes: Episodes) -> np.ndarray:
         values = np.asarray(self.predict(episodes), np.float64)
         if values.shape != (episodes.n_steps,):

@@ -29,25 +29,27 @@ class LeaveOneOutBaseline(Baseline):
     def predict(self, episodes: Episodes) -> np.ndarray:
         if self.group_size is None:
             counts, longest = zip(*self.ranks.gather((episodes.n_episodes, episodes.lengths.max())), strict=True)
-            totals, cells = _totals_by_time(episodes, np.zeros(episodes.n_episodes, int), np.array([max(longest)]))
+            totals, bins = _totals_by_time(episodes, np.zeros(episodes.n_episodes, int), np.array([max(longest)]))
             totals, size = self.ranks.sum(th.from_numpy(totals)).numpy(), sum(counts)
         else:
             assert episodes.groups is not None
-            spans = np.zeros(episodes.groups.max() + 1, int)
-            np.maximum.at(spans, episodes.groups, episodes.lengths)
-            (totals, cells), size = _totals_by_time(episodes, episodes.groups, spans), self.group_size
-        return (totals[cells] - episodes.returns) / (size - 1)
+            longest_per_group = np.zeros(episodes.groups.max() + 1, int)
+            np.maximum.at(longest_per_group, episodes.groups, episodes.lengths)
+            (totals, bins), size = _totals_by_time(episodes, episodes.groups, longest_per_group), self.group_size
+        return (totals[bins] - episodes.returns) / (size - 1)
 
 
-def _totals_by_time(episodes: Episodes, groups: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sum of the returns in a cell per group and step index, and each step's cell."""
-    cells = episodes.per_step(returns.first_steps(spans)[groups]) + episodes.times
-    size, last = spans.sum(), episodes.last_steps
-    running = np.bincount(cells, episodes.returns, size)
-    ending = np.bincount(cells[last], episodes.returns[last], size)
-    # A cumulative sum within each group, computed as the rewards to go of the reversed cells.
-    ended_earlier = returns.rewards_to_go(ending[::-1], spans[::-1], gamma=1.0)[::-1] - ending
-    return running + ended_earlier, cells
+def _totals_by_time(
+    episodes: Episodes, groups: np.ndarray, longest_per_group: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of the returns in a bin per group and step index, and each step's bin."""
+    bins = episodes.per_step(returns.first_steps(longest_per_group)[groups]) + episodes.times
+    size, last = longest_per_group.sum(), episodes.last_steps
+    running = np.bincount(bins, episodes.returns, size)
+    ending = np.bincount(bins[last], episodes.returns[last], size)
+    # A cumulative sum within each group, computed as the rewards to go of the reversed bins.
+    ended_earlier = returns.rewards_to_go(ending[::-1], longest_per_group[::-1], gamma=1.0)[::-1] - ending
+    return running + ended_earlier, bins
 
 
 class GreedyBaseline(Baseline):

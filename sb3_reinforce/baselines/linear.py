@@ -96,20 +96,20 @@ class LinearBaseline(FittedBaseline):
 
         inputs, times, targets = (th.cat(column) for column in zip(*samples, strict=True))
         recency = np.repeat(self.decay ** np.arange(len(samples)), [len(sample[1]) for sample in samples])
-        shares = th.from_numpy(recency / recency.sum())
-        mean = float(shares @ targets)
-        scale = float(shares @ (targets - mean).square()) ** 0.5 or 1.0
-        targets, shares = ((targets - mean) / scale).float(), shares.float()
-        centre = shares @ inputs
-        spread = (shares @ (inputs - centre).square()).sqrt()
+        sample_weights = th.from_numpy(recency / recency.sum())
+        mean = float(sample_weights @ targets)
+        scale = float(sample_weights @ (targets - mean).square()) ** 0.5 or 1.0
+        targets, sample_weights = ((targets - mean) / scale).float(), sample_weights.float()
+        centre = sample_weights @ inputs
+        std = (sample_weights @ (inputs - centre).square()).sqrt()
         # An input that is constant up to rounding gets no weight.
-        gain = th.where(spread > 1e-5 * centre.abs(), 1 / spread, 0)
+        gain = th.where(std > 1e-5 * centre.abs(), 1 / std, 0)
         fitted = {"centre": centre, "gain": gain, "horizon": int(times.max()) + 1, "gamma": float(episodes.gamma)}
 
         features = self._features(inputs, times, fitted)
-        feature_means = shares @ features
-        root = shares.sqrt()
-        features.sub_(feature_means).mul_(root[:, None])
-        weights = ridge(features.T @ features, (targets * root) @ features, self.penalty).float()
+        feature_means = sample_weights @ features
+        sqrt_weights = sample_weights.sqrt()
+        features.sub_(feature_means).mul_(sqrt_weights[:, None])
+        weights = ridge(features.T @ features, (targets * sqrt_weights) @ features, self.penalty).float()
         offset = mean - scale * float(feature_means @ weights)
         self.samples, self.fitted = samples, {**fitted, "weights": weights, "scale": scale, "offset": offset}

@@ -12,10 +12,12 @@ from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.baselines.regression import N_TIME_FEATURES, ridge, time_features
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.loss import ROUNDING
+from sb3_reinforce.loss import RELATIVE_TOLERANCE
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.vectors import flat_gradient, zeros_like
 from sb3_reinforce.updates.optimizer import ADAM_EPSILON, descend
+
+DECAY = 0.8  # the weight that earlier batches keep in the running statistics
 
 
 class ValueBaseline(FittedBaseline):
@@ -106,14 +108,14 @@ class ValueBaseline(FittedBaseline):
             self._fit_time_correction(episodes, targets, self._fit_critic(episodes, targets))
 
     def _track_returns(self, mean: float, spread: float) -> None:
-        all_equal = spread <= ROUNDING * abs(mean)
+        all_equal = spread <= RELATIVE_TOLERANCE * abs(mean)
         if not self.spread:
             self.mean, self.spread = mean, abs(mean) if all_equal else spread
             return
-        mixed = (0.8 * self.spread**2 + 0.2 * (spread**2 + (mean - self.mean) ** 2)) ** 0.5
+        mixed = (DECAY * self.spread**2 + (1 - DECAY) * (spread**2 + (mean - self.mean) ** 2)) ** 0.5
         # The critic's errors are divided by the spread, so a run of equal returns must not shrink it towards zero.
         self.spread = max(mixed, self.spread) if all_equal else mixed
-        self.mean += 0.2 * (mean - self.mean)
+        self.mean += (1 - DECAY) * (mean - self.mean)
 
     @th.no_grad()
     def _calibrate(self, episodes: Episodes) -> None:
@@ -133,29 +135,29 @@ class ValueBaseline(FittedBaseline):
         actor, ranks = self.actor, self.ranks
         parameters = [parameter for parameter in actor.critic_parameters if parameter.requires_grad]
         slope, shift = self._time_correction(episodes)
-        wanted = targets - shift
+        shifted_targets = targets - shift
         (n_steps,) = ranks.total(episodes.n_steps)
         n_parts = min(ceil(n_steps / self.batch_size), self.max_minibatches)
-        part_of_step = (actor.subset_keys(episodes, ranks) * n_parts).astype(np.int16)
+        part_of_step = (actor.sampling_keys(episodes, ranks) * n_parts).astype(np.int16)
         sizes = ranks.total(*np.bincount(part_of_step, minlength=n_parts))
         minibatches = [(np.flatnonzero(part_of_step == part), size) for part, size in enumerate(sizes) if size]
-        # The last layer is in units of reward, and its gradient in their inverse.
+        # The last layer's weights scale with the returns and its gradient inversely, so lr and eps are rescaled.
         self.optimizer.param_groups[0].update(lr=self.learning_rate * self.spread, eps=ADAM_EPSILON / self.spread)
 
-        seen = np.empty(episodes.n_steps)
+        last_values = np.empty(episodes.n_steps)
         for rows, size in minibatches * self.n_epochs:
             gradient = zeros_like(parameters)
             with actor.with_gradients():
                 for chunk in actor.chunks(episodes, rows):
                     values = (actor.values(chunk) - self.mean) / self.spread
-                    errors = chunk.pick(slope) * values - chunk.pick(wanted)
+                    errors = chunk.select(slope) * values - chunk.select(shifted_targets)
                     gradient += flat_gradient(errors @ errors / size, parameters)
-                    seen[chunk.rows] = values.detach().cpu().numpy()
+                    last_values[chunk.rows] = values.detach().cpu().numpy()
             descend(self.optimizer, parameters, ranks.sum(gradient))
-        return seen
+        return last_values
 
     def _fit_time_correction(self, episodes: Episodes, targets: np.ndarray, values: np.ndarray) -> None:
         times = self._time_features(episodes)
         features = th.cat([times * th.from_numpy(values)[:, None], times], dim=1)
         sums = self.ranks.sum(features.T @ th.column_stack([features, th.from_numpy(targets - values)]))
-        self.time_sums = 0.8 * self.time_sums + 0.2 * sums / self.ranks.total(episodes.n_steps)[0]
+        self.time_sums = DECAY * self.time_sums + (1 - DECAY) * sums / self.ranks.total(episodes.n_steps)[0]

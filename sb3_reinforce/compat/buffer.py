@@ -72,7 +72,7 @@ class EpisodeBuffer(RolloutBuffer):
                 'Edit self.locals["rewards"] in _on_step, or wrap the env.'
             )
         self.episodes = edited
-        # Values that a callback has written are a baseline of its own.
+        # If a callback has overwritten the values, they are kept.
         self._compare_with_baseline(predict_anew=np.array_equal(self.values, self._predictions))
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]

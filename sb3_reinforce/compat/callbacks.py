@@ -27,7 +27,7 @@ class StepLocals(dict):
             return observations
         if name == "values":
             return actor.policy.predict_values(observations)
-        distribution, _ = actor.act(observations, self["action_masks"], None)
+        distribution, _ = actor.next_distribution(observations, self["action_masks"], None)
         actions = actor.action_tensor(self["actions"])
         return log_prob(distribution, actions.flatten(1) if actions.ndim > 2 else actions)
 
@@ -59,12 +59,12 @@ class ProgressBar(ProgressBarCallback):
         self.pbar.update(min(self.model.num_timesteps - self.first_step, self.pbar.total) - self.pbar.n)
 
 
-def does_nothing(callback: BaseCallback) -> bool:
+def is_empty_callback(callback: BaseCallback) -> bool:
     """Whether this is what SB3 makes of ``callback=None``."""
     return type(callback) is ConvertCallback and callback.callback is None
 
 
-def show_step(callback: BaseCallback, number: int, step: EnvStep) -> bool:
+def call_on_step(callback: BaseCallback, number: int, step: EnvStep) -> bool:
     """Call the callback with one step of the envs in its ``locals``."""
     actions = step.actions.reshape(step.clipped_actions.shape)
     callback.update_locals({**step._asdict(), "actions": actions, "n_steps": number})

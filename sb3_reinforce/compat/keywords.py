@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from sb3_reinforce import argument_checks as check
 
 # Each with the values that describe what REINFORCE does anyway, and so need no warning.
-OF_PPO_AND_A2C: dict[str, tuple[Any, ...]] = {
+PPO_AND_A2C_KEYWORDS: dict[str, tuple[Any, ...]] = {
     "batch_size": (None,),
     "n_epochs": (1,),
     "gae_lambda": (1,),
@@ -26,10 +26,10 @@ OF_PPO_AND_A2C: dict[str, tuple[Any, ...]] = {
 }
 
 
-def adopt(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def apply_to_settings(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with those of the given keywords that have a meaning here. One warning names the others."""
     settings = dict(settings)
-    keywords = {name: value for name, value in given.items() if name in OF_PPO_AND_A2C}
+    keywords = {name: value for name, value in given.items() if name in PPO_AND_A2C_KEYWORDS}
     if settings["update"] == "natural" and keywords.get("target_kl") is not None:
         check.mapping("update_kwargs", settings["update_kwargs"])
         settings["update_kwargs"] = {**(settings["update_kwargs"] or {}), "target_kl": keywords.pop("target_kl")}
@@ -39,7 +39,7 @@ def adopt(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
         if "optimizer_class" not in (policy_kwargs := settings["policy_kwargs"] or {}):
             optimizer = {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": optimizer_kwargs}
             settings["policy_kwargs"] = {**policy_kwargs, **optimizer}
-    ignored = [name for name, value in keywords.items() if value not in OF_PPO_AND_A2C[name]]
+    ignored = [name for name, value in keywords.items() if value not in PPO_AND_A2C_KEYWORDS[name]]
     if ignored:
         warnings.warn(
             f"REINFORCE ignores {', '.join(ignored)}: it makes one update from each batch of Monte Carlo returns.",

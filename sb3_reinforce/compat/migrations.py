@@ -51,7 +51,7 @@ def upgrade_state(state: dict[str, Any], format_version: int) -> dict[str, Any]:
     if format_version == 1:
         if state["baseline"].keys() == {"total", "weight"}:
             # The mean and optimal baselines did not yet note whether they had seen returns that differ.
-            state["baseline"]["varied"] = state["baseline"]["weight"] > 0
+            state["baseline"] |= {"varied": state["baseline"]["weight"] > 0, "common_returns": None}
         state["history"] = {"typical_length": state.pop("typical_length", 0.0), "played": [], "random_states": []}
         state.setdefault("n_batches", 0)
     return state

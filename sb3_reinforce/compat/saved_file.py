@@ -121,9 +121,9 @@ def _members(location: Location) -> dict[str, bytes]:
 
 
 def read(
-    location: Location, custom_objects: dict[str, Any], print_system_info: bool = False, weights_only: bool = False
+    location: Location, custom_objects: dict[str, Any], print_system_info: bool = False, skip_settings: bool = False
 ) -> Checkpoint:
-    """With ``weights_only``, nothing is unpickled and ``settings`` stay empty."""
+    """With ``skip_settings``, nothing is unpickled and ``settings`` stay empty."""
     members = _members(location)
     manifest = json.loads(members.get(MANIFEST, "null"))
     if manifest and manifest["format_version"] > FORMAT_VERSION:
@@ -143,11 +143,12 @@ def read(
     if manifest:
         state = migrations.upgrade_state(tensors(STATE), manifest["format_version"])
         parameters["policy.optimizer"][OUR_OPTIMIZER] = state.pop("optimizer")
-        settings = {} if weights_only else _decode({**data, **manifest["options"]}, custom_objects)
+        settings = {} if skip_settings else _decode({**data, **manifest["options"]}, custom_objects)
         return Checkpoint(settings, parameters, variables, state)
-    if not weights_only and not any(name.startswith("value_net.") for name in parameters["policy"]):
+    if not skip_settings and not any(name.startswith("value_net.") for name in parameters["policy"]):
         raise ValueError(f"{location} holds no actor-critic policy. REINFORCE loads its own files, PPO's and A2C's.")
-    settings = {} if weights_only else _decode({name: data[name] for name in ADOPTED & data.keys()}, custom_objects)
+    settings = {} if skip_settings else _decode({name: data[name] for name in ADOPTED & data.keys()}, custom_objects)
+    parameters["policy.optimizer"] = {"state": {}, "param_groups": []}  # each algorithm starts its own
     settings["policy_kwargs"] = without_optimizer(settings.get("policy_kwargs"))
     settings |= {name: value for name, value in custom_objects.items() if name in OUR_OPTIONS}
     return Checkpoint(settings, parameters, {}, None)

@@ -1,34 +1,35 @@
 """Which of a model's attributes are saved, and what becomes of them when a file is loaded."""
 
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
+
+import numpy as np
+import torch as th
 
 from sb3_reinforce.compat import keywords
 from sb3_reinforce.options import overridden, without_optimizer
 
-NOT_SAVED = (
-    # Saved in members of their own, or rebuilt from the options.
-    *("_options", "_policy", "actor", "fitted_baseline", "_critic", "_update_rule", "_unused_optimizer", "lr_schedule"),
-    *("n_batches", "_history", "_stream_seed", "_resuming"),
-    # These belong to the running process or to its last batch.
-    *("distributed", "use_masking", "_auto_device", "_ranks", "_collector", "_plan"),
-    *("_weight_watch"),
-    *("_last_obs", "_last_original_obs", "_last_episode_starts"),
-    # Unused here. If PPO loads the file, it should keep its own values.
-    *("gae_lambda", "vf_coef", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs"),
-)
+_REBUILT = ["_options", "_policy", "actor", "_update_rule", "_fresh_optimizer_state", "lr_schedule", "_stream_seed"]
+_IN_THE_TRAINING_STATE = ["fitted_baseline", "_critic", "n_batches", "_history"]
+_OF_THIS_PROCESS = ["distributed", "use_masking", "_auto_device", "_ranks", "_resuming", "_collector", "_weight_watch"]
+_OF_THE_LAST_BATCH = ["_plan", "_last_obs", "_last_original_obs", "_last_episode_starts"]
+# If PPO loads the file, it should keep its own values of these.
+_UNUSED_HERE = ["gae_lambda", "vf_coef", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs"]
+NOT_SAVED = _REBUILT + _IN_THE_TRAINING_STATE + _OF_THIS_PROCESS + _OF_THE_LAST_BATCH + _UNUSED_HERE
 
-# The key under which our optimizer's state travels inside an unused optimizer's. torch ignores it.
+# The key under which our optimizer's state travels inside that of a fresh optimizer. torch ignores it.
 OUR_OPTIMIZER = "reinforce"
 
 
 def settings_after_load(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """The saved attributes and options, overridden by the keywords of ``load``."""
-    for name, of_the_network in (("policy_kwargs", without_optimizer), ("use_sde", bool)):
-        if of_the_network(changes.get(name, saved[name])) != of_the_network(saved[name]):
+    for name, network_part in (("policy_kwargs", without_optimizer), ("use_sde", bool)):
+        if network_part(changes.get(name, saved[name])) != network_part(saved[name]):
             raise ValueError(f"{name}={changes[name]} would not fit the saved network, whose {name} is {saved[name]}.")
-    own = {name: value for name, value in changes.items() if name not in keywords.OF_PPO_AND_A2C}
+    own = {name: value for name, value in changes.items() if name not in keywords.PPO_AND_A2C_KEYWORDS}
     if "stats_window_size" in own:
         own.update(_stats_window_size=own.pop("stats_window_size"), ep_info_buffer=None)
     if not own.get("policy_kwargs"):
@@ -36,13 +37,29 @@ def settings_after_load(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
     return overridden(saved, own)
 
 
+@contextmanager
+def global_generators_kept(wanted: bool) -> Iterator[None]:
+    """A model may be loaded at any time, as an opponent for instance. That must not restart others' random numbers."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with th.random.fork_rng(range(th.cuda.device_count()) if th.cuda.is_initialized() else [], enabled=wanted):
+            yield
+    finally:
+        if wanted:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
 def optimizer_state_to_load(own: dict[str, Any], offered: Any) -> dict[str, Any]:
     """Our state from the ``"policy.optimizer"`` entry that is offered, if it has one that fits. Else an empty one."""
     if not (isinstance(offered, Mapping) and {"state", "param_groups"} <= offered.keys()):
         raise ValueError('"policy.optimizer" must be an optimizer\'s state_dict(), with "state" and "param_groups".')
     theirs = offered.get(OUR_OPTIMIZER)
+    # A plain state_dict() is taken too, unless it is PPO's Adam, which differs from ours only in its epsilon.
+    if not theirs and offered["state"] and offered["param_groups"][0].get("eps") == own["param_groups"][0].get("eps"):
+        theirs = offered
     # Optimizers of one kind have the same settings, apart from those that new versions of torch add.
-    telling = {"betas", "alpha", "momentum", "nesterov", "rho", "lr_decay"}
-    if theirs and telling & set(theirs["param_groups"][0]) == telling & set(own["param_groups"][0]):
+    keys = {"betas", "alpha", "momentum", "nesterov", "rho", "lr_decay"}
+    if theirs and keys & set(theirs["param_groups"][0]) == keys & set(own["param_groups"][0]):
         return deepcopy(theirs)  # torch would share its tensors
     return {**own, "state": {}}

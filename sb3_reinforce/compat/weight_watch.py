@@ -14,17 +14,18 @@ class WeightWatch:
         self._before: dict[th.nn.Parameter, str] = {}
         self._n_dropped = 0
 
-    def note(self, actor: Actor) -> str:
+    def record(self, actor: Actor) -> str:
         """Remember the weights, and return a checksum of them."""
         self._before = _checksums(actor)
         return " ".join(self._before.values())
 
     def saw_change(self, actor: Actor) -> bool:
-        """Since the last ``note``. The critic does not count, because it chose no action."""
+        """Since the last ``record``. The critic does not count, because it chose no action."""
         critic = set(actor.critic_parameters)
         return any(value != self._before.get(p) for p, value in _checksums(actor).items() if p not in critic)
 
-    def keeps_batch(self, changed: bool) -> bool:
+    def accept_batch(self, changed: bool) -> bool:
+        """Whether to learn from the batch. If not, this warns or raises."""
         self._n_dropped = self._n_dropped + 1 if changed else 0
         cause = "A callback changed the policy's weights during a batch, which then cannot be learned from."
         if self._n_dropped > MAX_DROPPED_BATCHES:

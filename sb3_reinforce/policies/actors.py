@@ -38,7 +38,7 @@ class Chunk:
     def unpadded(self, values: th.Tensor) -> th.Tensor:
         return values if self.is_step is None else values[self.is_step.flatten()]
 
-    def pick(self, per_step: np.ndarray) -> th.Tensor:
+    def select(self, per_step: np.ndarray) -> th.Tensor:
         """This chunk's part of an array over the whole batch."""
         return th.as_tensor(per_step[self.rows], dtype=th.float32, device=self.actions.device)
 
@@ -91,7 +91,7 @@ class Actor:
         dtype = th.int64 if self.masked or isinstance(self.policy.action_space, spaces.Discrete) else th.float32
         return th.as_tensor(actions, dtype=dtype, device=self.device)
 
-    def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
+    def next_distribution(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
         """The distribution of the next actions, and the memory for the step after (None at first)."""
         extra = {"action_masks": masks} if self.masked else {}
         if self.hides_distribution:
@@ -99,7 +99,7 @@ class Actor:
         return self.policy.get_distribution(observations, **extra), None
 
     def distribution(self, chunk: Chunk) -> Distribution:
-        return self.act(chunk.observations, chunk.masks, None)[0]
+        return self.next_distribution(chunk.observations, chunk.masks, None)[0]
 
     def values(self, chunk: Chunk) -> th.Tensor:
         return self.policy.predict_values(chunk.observations).flatten()
@@ -118,7 +118,7 @@ class Actor:
             None if episodes.masks is None else episodes.masks[rows],
         )
 
-    def subset_keys(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
+    def sampling_keys(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
         """A number in [0, 1) for each step. The steps with keys in any interval are an even sample of the batch."""
         return evenly_spread(episodes.n_steps, ranks)
 
@@ -191,7 +191,7 @@ class RecurrentActor(Actor):
         n_layers, _, size = self.policy.lstm_hidden_state_shape
         return tuple(th.zeros(2, n_layers, n_sequences, size, device=self.device))
 
-    def act(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
+    def next_distribution(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
         n_envs = len(next(iter(by_key(observations).values())))
         no_starts = th.zeros(n_envs, device=self.device)
         return self.policy.get_distribution(observations, memory or self._blank_memory(n_envs), no_starts)
@@ -229,7 +229,7 @@ class RecurrentActor(Actor):
             chunk.rows, chunk.is_step = grid[grid <= last], th.as_tensor(grid <= last, device=self.device)
             yield chunk
 
-    def subset_keys(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
+    def sampling_keys(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
         """The steps of an episode share a key, since they can only be evaluated together."""
         return episodes.per_step(evenly_spread(episodes.n_episodes, ranks))
 

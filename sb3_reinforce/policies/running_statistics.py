@@ -25,7 +25,7 @@ def updating_running_statistics(actor: Actor, episodes: Episodes, ranks: Ranks) 
     if not layers:
         yield
         return
-    keys = actor.subset_keys(episodes, ranks)
+    keys = actor.sampling_keys(episodes, ranks)
     sample = next(actor.chunks(episodes, np.flatnonzero(keys <= np.sort(keys)[: actor.chunk_steps][-1])))
     norms = [_Normalization(layer, sample) for layer in layers if _is_torch_norm(layer)]
     others = [layer for layer in layers if not _is_torch_norm(layer)]
@@ -82,12 +82,16 @@ class _Normalization:
             return False
         (mean, variance), (mean_after, variance_after) = map(_mean_and_variance, (self.before, self.after))
         # The first batches are averaged evenly, so that the initial mean of 0 and variance of 1 leave no trace.
-        share = max(self.layer.momentum or 0, 1 / (int(self.layer.num_batches_tracked) + 1))
+        batch_weight = max(self.layer.momentum or 0, 1 / (int(self.layer.num_batches_tracked) + 1))
         # These are the moments of a mixture of the old data and the batch, shifted by the effect of the step.
-        lag = (1 - share) * (self.old_mean - mean)
-        mixed_variance = th.lerp(self.old_variance, variance, share) + share * lag * (self.old_mean - mean)
-        self.layer.running_mean.copy_(mean_after + lag)
-        self.layer.running_var.copy_((mixed_variance + variance_after - variance).maximum(share * variance_after))
+        offset = (1 - batch_weight) * (self.old_mean - mean)
+        mixed_variance = th.lerp(self.old_variance, variance, batch_weight) + batch_weight * offset * (
+            self.old_mean - mean
+        )
+        self.layer.running_mean.copy_(mean_after + offset)
+        self.layer.running_var.copy_(
+            (mixed_variance + variance_after - variance).maximum(batch_weight * variance_after)
+        )
         return True
 
 

@@ -124,9 +124,11 @@ class TorchSampler(Sampler):
 
     def _act(self, observations: Any, masks: np.ndarray | None, envs: Any) -> sb3.Distribution:
         if envs is None or not self.actor.recurrent:
-            distribution, self.memory = self.actor.act(observations, masks, self.memory)
+            distribution, self.memory = self.actor.next_distribution(observations, masks, self.memory)
             return distribution
-        distribution, after = self.actor.act(observations, masks, self.memory and [s[:, envs] for s in self.memory])
+        distribution, after = self.actor.next_distribution(
+            observations, masks, self.memory and [s[:, envs] for s in self.memory]
+        )
         self.memory = self.memory or [state.new_zeros(len(state), self.n_envs, state.shape[2]) for state in after]
         for state, new in zip(self.memory, after, strict=True):
             state[:, envs] = new

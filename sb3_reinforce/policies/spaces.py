@@ -27,7 +27,7 @@ def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) ->
             raise ValueError(
                 f"SB3's policies cannot read the observation space {part}. {_how_to_encode(observation_space)}"
             )
-    if wanted := _wanted_instead(action_space):
+    if wanted := _suggested_action_space(action_space):
         raise ValueError(
             f"SB3's policies cannot act in the space {action_space}. {WRAP} pass TransformAction(env, decode, space), "
             f"where space is {wanted}, and decode turns its actions into the env's."
@@ -93,7 +93,7 @@ def _counts_from_zero(space: Any) -> bool:
     return is_flat and not np.any(space.start)
 
 
-def _wanted_instead(space: spaces.Space) -> str | None:
+def _suggested_action_space(space: spaces.Space) -> str | None:
     if isinstance(space, spaces.Box):
         if space.dtype.kind != "f":
             return "a MultiDiscrete space, or a Box of floats"

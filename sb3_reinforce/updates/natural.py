@@ -55,7 +55,7 @@ class NaturalUpdate:
             return {"kl": 0.0}
         actor, episodes, ranks = inputs.actor, inputs.loss.episodes, inputs.ranks
         (n_steps,) = ranks.total(episodes.n_steps)
-        rows = np.flatnonzero(actor.subset_keys(episodes, ranks) < self.fisher_steps / n_steps)
+        rows = np.flatnonzero(actor.sampling_keys(episodes, ranks) < self.fisher_steps / n_steps)
         fisher = fisher_product(actor, episodes, rows, ranks)
 
         downhill = -inputs.gradient / inputs.gradient.abs().max()  # only its direction matters
@@ -110,13 +110,13 @@ def conjugate_gradient(product: Product, target: th.Tensor, n_iterations: int) -
     solution, residual, direction = th.zeros_like(target), target, target
     error = first_error = residual @ residual
     for _ in range(n_iterations):
-        image = product(direction)
-        curvature = direction @ image
+        times_direction = product(direction)
+        curvature = direction @ times_direction
         if curvature <= 0:  # only rounding errors cause this, as when a tiny sigma makes F dwarf the damping
             break
         step = error / curvature
         solution = solution + step * direction
-        residual = residual - step * image
+        residual = residual - step * times_direction
         previous, error = error, residual @ residual
         if error <= 1e-12 * first_error:
             break
@@ -151,8 +151,10 @@ def line_search(inputs: UpdateInputs, change: th.Tensor, target_kl: float, n_ste
             new, log_probs, entropies = evaluate(chunk, candidate)
             kl += chunk.unpadded(kl_divergence(old, new)).sum().item()
             # The old policy sampled the actions, so the new one's loss weighs them by their importance ratios.
-            # The old one's ratios are 1, which makes the change in each ratio expm1 of the change in log-probability.
-            change_in_loss += loss.of(chunk, th.expm1(log_probs - old_log_probs), entropies - old_entropies).item()
+            # It changes by advantage * (ratio - 1), and ratio - 1 is expm1 of the change in log-probability.
+            change_in_loss += loss.on_chunk(
+                chunk, th.expm1(log_probs - old_log_probs), entropies - old_entropies
+            ).item()
         return inputs.ranks.total(kl / n_steps, change_in_loss)
 
     accepted = start

@@ -16,7 +16,7 @@ from sb3_reinforce.updates.base import UpdateInputs
 # Adam ignores the scale of the reward as long as its epsilon is far below every real gradient.
 ADAM_EPSILON = 1e-16
 SMALLEST_RETURN = 1e-12  # below this, the gradient's entries come near that epsilon
-# The float objects that torch and SB3 pass as eps when nobody has chosen one, among SB3's other constants.
+# The default eps objects of torch and SB3, to be compared by identity. SB3's is a literal in its constructors.
 LIBRARY_DEFAULTS = (
     inspect.signature(th.optim.Adam).parameters["eps"].default,
     *ActorCriticPolicy.__init__.__code__.co_consts,

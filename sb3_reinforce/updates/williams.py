@@ -1,4 +1,4 @@
-"""The update of Williams (1992)."""
+"""The update of Williams (1992), section 6."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from sb3_reinforce.updates.base import UpdateInputs
 
 @dataclass
 class WilliamsUpdate:
-    """A plain gradient step. For a Gaussian's mu and sigma, the learning rate is times sigma^2 (his section 6).
+    """A plain gradient step. For a Gaussian's mu and sigma, the learning rate is multiplied by sigma^2.
 
     :param min_std: Sigma is kept at or above this.
     """

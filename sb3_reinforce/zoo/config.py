@@ -14,7 +14,7 @@ import yaml  # type: ignore[import-untyped]
 from rl_zoo3.utils import linear_schedule
 
 from sb3_reinforce import argument_checks as check
-from sb3_reinforce.compat.keywords import OF_PPO_AND_A2C
+from sb3_reinforce.compat.keywords import PPO_AND_A2C_KEYWORDS
 from sb3_reinforce.options import OPTION_NAMES, overridden
 from sb3_reinforce.reinforce import DEFAULT_TIMESTEPS, REINFORCE
 
@@ -28,9 +28,15 @@ ZOO_IMPORTS = {
     "RMSpropTFLike": "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike",
 }
 # These go to the user's own code, for which "1e-3" may really be text.
-UNTOUCHED = {"env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs"}
-OPTIONAL_ZOO_SETTINGS = {*UNTOUCHED, "normalize", "frame_stack"}
-SETTINGS = {*inspect.signature(REINFORCE).parameters, *OF_PPO_AND_A2C, *OPTIONAL_ZOO_SETTINGS, "n_timesteps", "n_envs"}
+PASSED_THROUGH = {"env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs"}
+OPTIONAL_ZOO_SETTINGS = {*PASSED_THROUGH, "normalize", "frame_stack"}
+SETTINGS = {
+    *inspect.signature(REINFORCE).parameters,
+    *PPO_AND_A2C_KEYWORDS,
+    *OPTIONAL_ZOO_SETTINGS,
+    "n_timesteps",
+    "n_envs",
+}
 
 
 def read_entry(source: str, env_id: str, is_atari: bool) -> tuple[str, dict[str, Any]]:
@@ -74,7 +80,7 @@ def for_training(settings: dict[str, Any]) -> dict[str, Any]:
 
 def for_saving(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings for config.yml. A lambda, or a class that a Python config defines, would make it unreadable."""
-    return _converted(_described, settings, {*OPTION_NAMES, "target_kl", "policy_kwargs"})
+    return _converted(_yaml_safe, settings, {*OPTION_NAMES, "target_kl", "policy_kwargs"})
 
 
 def _read(source: str) -> Any:
@@ -104,11 +110,11 @@ def _value(key: str, value: Any) -> Any:
             return WORDS[text.lower()]
         if key in ("baseline_kwargs", "update_kwargs", "env_kwargs"):
             value = _literal_dict(key, text)
-        elif NUMBER.fullmatch(text) and key not in UNTOUCHED:
+        elif NUMBER.fullmatch(text) and key not in PASSED_THROUGH:
             value = float(text)
-    if isinstance(value, dict) and key not in UNTOUCHED:
+    if isinstance(value, dict) and key not in PASSED_THROUGH:
         return {name: _value(str(name), item) for name, item in value.items()}
-    if isinstance(value, list) and key not in UNTOUCHED:
+    if isinstance(value, list) and key not in PASSED_THROUGH:
         return [_value(key, item) for item in value]
     if isinstance(value, float) and value.is_integer() and COUNTS.fullmatch(key):
         return int(value)
@@ -149,5 +155,5 @@ def _class(key: str, value: Any) -> Any:
     return found
 
 
-def _described(key: str, value: Any) -> Any:
+def _yaml_safe(key: str, value: Any) -> Any:
     return value if isinstance(value, str | int | float | list | tuple | None) else repr(value)

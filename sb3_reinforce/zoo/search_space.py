@@ -25,4 +25,5 @@ def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     options["gamma"] = 1 - options.pop("one_minus_gamma")
     options["update_kwargs"] = {name: options.pop(name) for name in ("target_kl", "damping") if name in options}
     options["target_kl"] = None  # One at the top level of the config would override the sampled one.
-    return overridden({}, options)
+    # The config is not known here, so both choices count as changed.
+    return overridden({"baseline": None, "update": None}, options)
