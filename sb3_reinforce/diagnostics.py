@@ -75,7 +75,7 @@ def gradient_statistics(
     baseline.bind(model.actor, Ranks())
     size = baseline.group_size or 1
     check.count("n_episodes", n_episodes, least=3 * size)
-    episodes = _sample(model, env, (seed,), -(-n_episodes // size), baseline.group_size, baseline.greedy_reference)
+    [episodes] = _sample(model, env, seed, [-(-n_episodes // size)], baseline.group_size, baseline.greedy_reference)
     return _measure(model.actor, episodes, baseline)
 
 
@@ -132,10 +132,8 @@ def compare_baselines(
         named[f"{name} #{len(named) + 1}" if name in named else name] = baseline
 
     greedy = any(baseline.greedy_reference for baseline in named.values())
-    scored, *fitting = (
-        _sample(model, env, (seed, part), count, 1 if greedy else None, greedy)
-        for part, count in enumerate([n_episodes, *[n_episodes // N_FITTING_BATCHES] * N_FITTING_BATCHES], 1)
-    )
+    counts = [n_episodes, *[n_episodes // N_FITTING_BATCHES] * N_FITTING_BATCHES]
+    scored, *fitting = _sample(model, env, seed, counts, 1 if greedy else None, greedy)
     results = {}
     critic = {parameter: parameter.detach().clone() for parameter in model.actor.critic_parameters}
     for estimator in estimators:
@@ -179,20 +177,20 @@ class GradientStatisticsCallback(BaseCallback):
 
 
 def _sample(
-    model: REINFORCE, env: Any, stream: tuple[int, ...], n_groups: int, size: int | None, greedy: bool
-) -> Episodes:
+    model: REINFORCE, env: Any, seed: int, counts: list[int], group_size: int | None, greedy: bool
+) -> list[Episodes]:
+    """One batch for each count of groups."""
     env = model.env if env is None else env
     if env is None:
         raise ValueError("This model has no env to sample in. Pass env=.")
     env = as_vec_env(env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
-    rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=stream))
-    plan = Plan(model.training_options, even_quotas(n_groups, size, greedy, env.num_envs, rng), 0, None)
+    rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=(seed,)))
+    quotas = [even_quotas(count, group_size, greedy, env.num_envs, rng) for count in counts]
     with left_as_found(env):
-        collector = Collector(env, size is not None, random_states.drawn_for(env, rng))
-        episodes = collector.collect(plan, model.actor, model.use_masking, rng)
-    assert episodes is not None
-    return episodes
+        collector = Collector(env, group_size is not None, random_states.drawn_for(env, rng))
+        plans = (Plan(model.training_options, each, 0, None) for each in quotas)
+        return list(filter(None, (collector.collect(plan, model.actor, model.use_masking, rng) for plan in plans)))
 
 
 def _with_estimator(estimator: str, episodes: Episodes) -> Episodes:

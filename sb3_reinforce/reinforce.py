@@ -56,7 +56,7 @@ from sb3_reinforce.updates.optimizer import tune_adam
 Self = TypeVar("Self", bound="REINFORCE")
 
 DEFAULT_TIMESTEPS = 300_000
-SEEDS_PER_RANK = 2**20  # env i of rank r is seeded with seed + r * SEEDS_PER_RANK + i
+SEEDS_PER_RANK = 2**20  # so that no two envs of a job get the same seed
 # torch initialises weights from its global generator, so threads must seed it and build their policies in turn.
 _BUILDING = threading.RLock()
 
@@ -506,7 +506,12 @@ class REINFORCE(OnPolicyAlgorithm):
         self.seed, self.n_batches, self._resuming = seed, 0, False
         self._stream_seed = int(np.random.randint(2**31) if seed is None else seed)
         if self.env is not None and (seed is not None or self._ranks.count > 1):
-            self.env.seed(self._stream_seed + self.rank * SEEDS_PER_RANK)
+            self.env.seed(self._env_seed)
+
+    @property
+    def _env_seed(self) -> int:
+        """Of this rank's first env. The others count on from it."""
+        return self._stream_seed + self.rank * SEEDS_PER_RANK
 
     def _setup_learn(
         self,
@@ -538,8 +543,11 @@ class REINFORCE(OnPolicyAlgorithm):
     def _prepare_collector(self, env: VecEnv) -> Collector:
         """The collector of earlier training, or a new one, which gives the envs their first reset."""
         states, normalizer = None, NormalizerSnapshot(env)
+        pending_seed = vars(env.unwrapped).get("_seeds", [None])[0]
+        if pending_seed not in (None, self._env_seed):
+            self._resuming = False  # the user has seeded the env since
         if self._resuming and self.n_batches:  # with its first seed alone, a loaded model would replay its episodes
-            seed = (self._stream_seed + self.rank * SEEDS_PER_RANK + self.num_timesteps) % 2**32
+            seed = (self._env_seed + self.num_timesteps) % 2**32
             states = random_states.to_resume(env, self._history.random_states[self.rank], seed)
         elif self._resuming:
             set_random_seed(self._stream_seed + self.rank)

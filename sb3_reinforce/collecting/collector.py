@@ -32,7 +32,10 @@ class Collector:
     def __init__(self, env: VecEnv, shares_starts: bool, states: random_states.States | None = None) -> None:
         self.env, self.shares_starts = env, shares_starts
         self.stepper = make_stepper(env, shares_starts)
+        options = list(vars(env.unwrapped).get("_options", ()))
         self.first_observations = self.stepper.open()
+        if any(options) and (states or shares_starts):  # they are meant for an episode that is played
+            env.set_options(options)
         if states:
             random_states.restore(env, states)
             self.stepper.discard_starts(but_keep={index for index, state in enumerate(states) if state is None})

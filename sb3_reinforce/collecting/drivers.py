@@ -1,7 +1,8 @@
 """Step and reset some of the envs of a ``VecEnv`` while the others wait.
 
 A driver takes the place of the innermost ``VecEnv``, so any wrappers around that see one row per env as usual. The row
-of a waiting env has a reward of 0 and is not done.
+of a waiting env has a reward of 0, is not done, and repeats the info of an ordinary step,
+since code may expect its keys.
 """
 
 from abc import ABC, abstractmethod
@@ -18,6 +19,12 @@ from sb3_reinforce.observations import by_key
 
 # Asks for an env's next episode. Returns the arguments of the reset that begins it, or None if the env is to wait.
 Claim = Callable[[int], dict[str, Any] | None]
+
+
+def without_ending(info: dict[str, Any]) -> dict[str, Any]:
+    """The info less what tells of the end of an episode."""
+    kept = {key: value for key, value in info.items() if key not in ("episode", "terminal_observation", "is_success")}
+    return kept | {"TimeLimit.truncated": False}
 
 
 class Driver(ABC):
@@ -49,7 +56,7 @@ class SeparateEnvsDriver(Driver):
         super().__init__(base)
         keys, shapes, dtypes = obs_space_info(base.observation_space)
         self._buffers = {key: np.zeros((self.n_envs, *shapes[key]), dtypes[key]) for key in keys}
-        self._no_infos: list[dict[str, Any]] = [{} for _ in range(self.n_envs)]
+        self._infos: list[Any] = [None] * self.n_envs  # of the last step
         self._array = self._buffers.get(None)  # type: ignore[call-overload]
 
     @abstractmethod
@@ -70,7 +77,7 @@ class SeparateEnvsDriver(Driver):
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         """What SB3's own step returns, without the deep copies that take half of its time."""
         rewards, dones, ended = np.zeros(self.n_envs), np.zeros(self.n_envs, bool), []
-        infos, array, active, self.rewarded = self._no_infos.copy(), self._array, self.active, self.playing
+        infos, array, active, self.rewarded = self._infos.copy(), self._array, self.active, self.playing
         envs, copy_info = self._envs_for(actions), deepcopy if self.infos_are_kept else dict
         for env in active:
             try:
@@ -93,6 +100,13 @@ class SeparateEnvsDriver(Driver):
             self._begin(starts)
             if len(starts) < len(ended):
                 self.active = self.playing = [env for env in active if env in starts or not dones[env]]
+        before, self._infos = self._infos, infos
+        if not before[0]:  # at the first step, envs that wait have no info of their own yet, and borrow one
+            infos[:] = [info or without_ending(infos[active[0]]) for info in infos]
+        if ended:
+            self._infos = infos.copy()
+            for env in ended:
+                self._infos[env] = without_ending(before[env] or infos[env])
         self.base.buf_infos = infos
         return self._observations(), rewards, dones, infos
 

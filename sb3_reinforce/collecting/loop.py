@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_reinforce.collecting import memory
+from sb3_reinforce.collecting.drivers import without_ending
 from sb3_reinforce.collecting.env_checks import MaskReader, finite_check
 from sb3_reinforce.collecting.plan import Quota
 from sb3_reinforce.collecting.recording import Recording
@@ -23,7 +24,7 @@ NO_REWARDS = np.empty(0)
 
 
 class EnvStep(NamedTuple):
-    """One step as a callback sees it, under PPO's names. Each item has one row per env."""
+    """One step as a callback sees it, under PPO's names. Each of PPO's items has one row per env."""
 
     obs: Any
     action_masks: np.ndarray | None
@@ -33,6 +34,7 @@ class EnvStep(NamedTuple):
     rewards: np.ndarray
     dones: np.ndarray
     infos: Any
+    playing_envs: list[int]  # the envs whose rows are steps of the batch
 
 
 # Is called after each step, with the number of envs that it advanced. It returns False to stop the batch.
@@ -93,7 +95,8 @@ class Loop:
                 if len(recording.running) < len(active):
                     rewards, dones, infos = self._without_ignored(ended, rewards, dones, infos)
                 decision = _spread(masks, rows, n_envs, filler=True), _spread(actions, rows, n_envs)
-                step = EnvStep(observations, *decision, env_actions, new_observations, rewards, dones, infos)
+                outcome = new_observations, rewards, dones, infos
+                step = EnvStep(observations, *decision, env_actions, *outcome, sorted(recording.running))
                 self.watch.note()
                 go_on = self.on_step(step, len(active))
                 if interrupted := self.watch.saw_reset():
@@ -144,7 +147,7 @@ class Loop:
         learning = np.zeros(len(dones), bool)
         learning[list(self.recording.running)] = True
         if hidden := set(ended) - self.recording.running.keys():
-            infos = [{} if env in hidden else info for env, info in enumerate(infos)]
+            infos = [without_ending(info) if env in hidden else info for env, info in enumerate(infos)]
         return np.where(learning, rewards, 0), dones & learning, infos
 
     def _start_again(self) -> Any:

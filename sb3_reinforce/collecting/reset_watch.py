@@ -16,7 +16,7 @@ from sb3_reinforce.collecting.temporary_changes import Replaced, overheard
 class ResetWatch:
     """Compares the traces that a reset leaves in SB3's and Gymnasium's own objects. The envs are not touched."""
 
-    _seeds: list[Any]
+    _pending: list[tuple[Any, Any]]  # each VecEnv's lists of seeds and options for its next reset
     _overheard: bool
 
     def __init__(self, env: VecEnv) -> None:
@@ -36,7 +36,8 @@ class ResetWatch:
         if callback is not self._callback:
             own = set(map(id, _layers(self.base)))
             sharing = [other for other in _vec_envs_in(callback, set()) if own & set(map(id, _layers(other)))]
-            self._vec_envs, self._seeds = [self.base, *sharing], [self._seeds[0], *(each._seeds for each in sharing)]
+            self._vec_envs = [self.base, *sharing]
+            self._pending[1:] = [(each._seeds, each._options) for each in sharing]
             self._callback = callback
 
         def on_env_method(method_name: str, *_: Any, **__: Any) -> None:
@@ -49,15 +50,18 @@ class ResetWatch:
 
     def note(self) -> None:
         """The envs are as we left them."""
-        self._seeds = [vars(each).get("_seeds") for each in self._vec_envs]
+        self._pending = [(vars(each).get("_seeds"), vars(each).get("_options")) for each in self._vec_envs]
         self._traces = list(map(dict.get, self._owners, self._names))
         self._overheard = False
 
     def saw_reset(self) -> bool:
         """Since the last ``note``."""
-        for vec_env, before in zip(self._vec_envs, self._seeds, strict=True):
-            seeds: Any = vars(vec_env).get("_seeds")
-            if seeds is not before and seeds[0] is None:  # reset() leaves a new list of Nones, and seed() one of seeds
+        for vec_env, (seeds, options) in zip(self._vec_envs, self._pending, strict=True):
+            now = vars(vec_env)
+            # reset() replaces both lists with empty entries. seed() and set_options() replace one each, and fill it.
+            if now.get("_seeds") is not seeds and (
+                now["_seeds"][0] is None or (now["_options"] is not options and not any(now["_options"]))
+            ):
                 return True
         return self._overheard or not all(map(is_, self._traces, map(dict.get, self._owners, self._names)))
 

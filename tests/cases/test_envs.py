@@ -311,6 +311,37 @@ def test_options_reach_the_next_reset_without_a_seed(make):
     assert_allclose([batch.observations[0] for batch in learned[1:]], 0.01)
 
 
+class Costly(Countdown):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"cost": 1.0, **({"final_score": 9} if result[2] else {})}
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, Unknown])
+@pytest.mark.parametrize("n_episodes", [2, 8])
+def test_every_row_has_the_usual_info_and_no_ending_is_repeated(wrap, n_episodes):
+    costs, scores = [], []
+
+    def read(hooks):
+        infos = hooks.locals["infos"]
+        assert all("cost" in info for info in infos)
+        costs.extend(infos[env]["cost"] for env in hooks.locals["playing_envs"])
+        scores.extend(info["final_score"] for info in infos if "final_score" in info)
+
+    learned = batches(wrap(make_vec_env(partial(Costly, 2, 9), 4)), 200, [Hooks(read)], n_episodes=n_episodes)
+    assert sum(costs) == sum(batch.n_steps for batch in learned)
+    assert wrap is Unknown or len(scores) == n_episodes * len(learned)
+
+
+def test_a_seed_and_options_that_are_set_after_loading_are_obeyed(tmp_path):
+    REINFORCE("MlpPolicy", "CartPole-v1", n_episodes=2, seed=0).learn(1).save(tmp_path / "model")
+    seeded, with_options = (REINFORCE.load(tmp_path / "model", "CartPole-v1") for _ in range(2))
+    seeded.get_env().seed(5)
+    assert_array_equal(seeded.learn(1).rollout_buffer.observations[0, 0], gym.make("CartPole-v1").reset(seed=5)[0])
+    with_options.get_env().set_options({"low": 0.01, "high": 0.01})
+    assert_allclose(with_options.learn(1).rollout_buffer.observations[0, 0], 0.01)
+
+
 def reset_by_name(hooks):
     hooks.training_env.env_method("reset")
 
@@ -326,6 +357,7 @@ def reset_one_by_hand(hooks):
         (DummyVecEnv, reset_by_name),
         (lambda makers: Unknown(Subproc(makers)), reset_by_name),
         (Subproc, lambda hooks: hooks.training_env.reset()),
+        (Subproc, lambda hooks: (hooks.training_env.reset(), hooks.training_env.seed(1))),
         (lambda makers: make_vec_env(makers[0], 2), reset_one_by_hand),
     ],
 )
