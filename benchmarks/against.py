@@ -18,14 +18,14 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.envs import Lognormal
 
 ROOT = Path(__file__).parents[1]
-TURNS = 15
+TURNS = 10
 # The env, the model's options, and the steps to learn from in each turn.
 SETTINGS = {
     "cartpole-1": (lambda: make_vec_env("CartPole-v1"), {"n_steps": 2048}, 30_000),
     "cartpole-8": (lambda: make_vec_env("CartPole-v1", 8), {"n_steps": 2048}, 60_000),
     "cartpole-1024": (lambda: gym.make_vec("CartPole-v1", 1024), {"n_steps": 1024}, 1),
     "lognormal-8": (lambda: make_vec_env(Lognormal, 8), {"n_steps": 512}, 60_000),
-    "lognormal-64": (lambda: make_vec_env(Lognormal, 64), {"n_steps": 512}, 120_000),
+    "lognormal-64": (lambda: make_vec_env(Lognormal, 64), {"n_steps": 512}, 60_000),
 }
 
 

@@ -176,7 +176,7 @@ def expected_update(mdp, n_envs=1, earlier_batches=3, **options):
     fate = Fate()
     model = tabular_model(mdp, fate, n_envs, **options)
     _, callback = model._setup_learn(1)
-    model._collector.stepper.lose_track()
+    model._collector.stepper.require_reset()
     real_sampler = model._collector._sampler
     # Only the source of chance is replaced. The real samplers are held against torch in their own tests.
     model._collector._sampler = lambda actor, rng: (

@@ -6,6 +6,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -102,6 +103,7 @@ def test_other_envs_finish_every_episode(kind, n_envs, lengths, budget, baseline
     assert counted == "".join(seen).count(".") + ("".join(seen).count("r") if kind == "with_reset_steps" else 0)
 
 
+@pytest.mark.filterwarnings("ignore:Episodes share their starts")
 @settings(max_examples=30)
 @given(
     kind=st.sampled_from([*CAN_WAIT, "unknown_wrapper", "unknown_subproc"]),

@@ -13,7 +13,7 @@ from sb3_reinforce.collecting.loop import Loop, StepHook
 from sb3_reinforce.collecting.plan import Plan
 from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
-from sb3_reinforce.collecting.stepping import is_known, make_stepper
+from sb3_reinforce.collecting.stepping import has_reliable_reset, make_stepper
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import map_arrays
 from sb3_reinforce.options import Options
@@ -38,7 +38,7 @@ class Collector:
             env.set_options(options)
         if states:
             random_states.restore(env, states)
-            self.stepper.discard_starts(but_keep={index for index, state in enumerate(states) if state is None})
+            self.stepper.discard_first_starts(except_for={index for index, state in enumerate(states) if state is None})
         self.watch = ResetWatch(env)
         self.n_steps = 0  # taken in the last batch, whether learned from or not
         self._played: list[tuple[int, int]] | None = None
@@ -46,8 +46,8 @@ class Collector:
 
     def resume(self) -> None:
         """Training goes on after a pause, in which other code may have used the envs without leaving a trace."""
-        if not is_known(self.env.unwrapped):
-            self.stepper.distrust_starts()
+        if not has_reliable_reset(self.env.unwrapped):
+            self.stepper.assume_mid_episode()
 
     def collect(
         self, plan: Plan, actor: Actor, use_masks: bool, rng: np.random.Generator, on_step: StepHook | None = None
@@ -60,9 +60,9 @@ class Collector:
         if stepper.driver:
             stepper.driver.infos_are_kept = on_step is not None
         if self.watch.saw_reset() or any(seed is not None for seed in vars(env.unwrapped).get("_seeds", ())):
-            stepper.lose_track()
+            stepper.require_reset()
 
-        loops: dict[bool, Loop] = {}
+        loops: dict[str, Loop] = {}
         try:
             if plan.expected_steps * step_bytes > memory.CHECK_BYTES:
                 memory.require_free(plan.expected_steps * step_bytes)
@@ -71,33 +71,36 @@ class Collector:
                 sampler = self._sampler(actor, None if quota.greedy else rng)
                 sampler.memory = self._lstm_states.get(actor)
                 loop = Loop(quota, recording, plan.options, stepper, self.watch, sampler, to_env, mask_reader, on_step)
-                loops[quota.greedy] = loop
+                loops["greedy" if quota.greedy else "sampled"] = loop
                 if not loop.run():
                     return None
                 self._lstm_states = {actor: sampler.memory}
         except BaseException as error:
-            stepper.lose_track()
+            stepper.require_reset()
             if isinstance(error, MemoryError):
                 n_steps = max(plan.expected_steps, sum(loop.n_steps for loop in loops.values()))
                 raise memory.too_large(n_steps, step_bytes, env.num_envs) from error
             raise
         finally:
             self.n_steps = sum(loop.n_steps for loop in loops.values())
-            self.watch.note()
+            self.watch.record()
 
-        sampled = loops[False].recording
+        sampled = loops["sampled"].recording
         self._played = list(zip(sampled.steps_of_env, sampled.episodes_of_env, strict=True))
         episodes = self._finish(sampled, actor, plan.options)
-        episodes.references = self._finish(loops[True].recording, actor, plan.options) if True in loops else None
+        if "greedy" in loops:
+            episodes.references = self._finish(loops["greedy"].recording, actor, plan.options)
         if self.shares_starts and unwrap_vec_normalize(env) is None:
             warn_of_unshared_starts(episodes)
         return episodes
 
     def report(self, with_random_states: bool) -> Report:
-        """Of the last batch. An env that has not played since its first reset has no state: that reset restores it."""
-        unplayed = self.stepper.driver.unplayed if self.stepper.driver else ()
-        states = random_states.of(self.env) if with_random_states else []
-        return Report(self.n_steps, self._played, [None if n in unplayed else state for n, state in enumerate(states)])
+        """Of the last batch. An env that has not played yet needs no state: its first seed restores it."""
+        freshly_reset = self.stepper.driver.freshly_reset if self.stepper.driver else ()
+        states = random_states.read(self.env) if with_random_states else []
+        return Report(
+            self.n_steps, self._played, [None if n in freshly_reset else state for n, state in enumerate(states)]
+        )
 
     def _sampler(self, actor: Actor, rng: np.random.Generator | None) -> Sampler:
         if numpy_sampler.supports(actor.policy):

@@ -33,13 +33,18 @@ class Driver(ABC):
     def __init__(self, base: Any) -> None:
         self.base, self.n_envs = base, base.num_envs
         self.playing: list[int] = []  # the envs that are not waiting; a new list after each change
-        self.active: list[int] = []  # the envs that the next step advances
+        self.active: list[int] = []  # the envs that the next step advances: all, if they cannot really wait
         self.rewarded: list[int] = []  # the envs that were playing during the last step
-        self.unplayed: set[int] = set()  # the envs that have been reset and not stepped since
+        self.ended: list[int] = []  # those of them whose episode it ended
+        self.freshly_reset: set[int] = set()  # the envs that have been reset and not stepped since
         self.infos_are_kept = False  # True if other code may hold on to an info
 
     def _claims(self, envs: Iterable[int]) -> dict[int, dict[str, Any]]:
         return {env: arguments for env in envs if (arguments := self.claim(env)) is not None}
+
+    @abstractmethod
+    def pause(self, envs: set[int]) -> None:
+        """Let these envs wait from now on."""
 
     @abstractmethod
     def reset(self) -> Any:
@@ -69,8 +74,8 @@ class SeparateEnvsDriver(Driver):
     def reset(self) -> Any:
         starts = self._claims(range(self.n_envs))
         self.base._seeds, self.base.reset_infos = list(self.base._seeds), list(self.base.reset_infos)  # as SB3 does
-        self._begin({env: arguments for env, arguments in starts.items() if arguments or env not in self.unplayed})
-        self.unplayed -= starts.keys()
+        self._begin({env: arguments for env, arguments in starts.items() if arguments or env not in self.freshly_reset})
+        self.freshly_reset -= starts.keys()
         self.active = self.playing = list(starts)
         return self._observations()
 
@@ -99,8 +104,8 @@ class SeparateEnvsDriver(Driver):
             starts = self._claims(ended)
             self._begin(starts)
             if len(starts) < len(ended):
-                self.active = self.playing = [env for env in active if env in starts or not dones[env]]
-        before, self._infos = self._infos, infos
+                self.pause(set(ended) - starts.keys())
+        before, self._infos, self.ended = self._infos, infos, ended
         if not before[0]:  # at the first step, envs that wait have no info of their own yet, and borrow one
             infos[:] = [info or without_ending(infos[active[0]]) for info in infos]
         if ended:
@@ -109,6 +114,9 @@ class SeparateEnvsDriver(Driver):
                 self._infos[env] = without_ending(before[env] or infos[env])
         self.base.buf_infos = infos
         return self._observations(), rewards, dones, infos
+
+    def pause(self, envs: set[int]) -> None:
+        self.active = self.playing = [env for env in self.playing if env not in envs]
 
     def _begin(self, starts: dict[int, dict[str, Any]]) -> None:
         """Reset these envs, using up the seeds and options that ``seed`` and ``set_options`` have left for them."""
@@ -178,13 +186,13 @@ class WholeEnvDriver(Driver):
             # seed() can only count upwards, but the list that it returns is the one that reset() reads.
             if isinstance(pending := self.base.seed(seeds[0]), list):
                 pending[:] = seeds
-        if seeds or not self.unplayed:
+        if seeds or not self.freshly_reset:
             before, self._observations = self._observations, self.base.reset()
             self._refuse_idle_reset(before, seeds)
-        self.unplayed = set()
-        self._is_playing = np.isin(np.arange(self.n_envs), list(starts))
+        self.freshly_reset = set()
+        self._is_playing[:] = True
         self.active = list(range(self.n_envs))
-        self._note_who_plays()
+        self.pause(set(range(self.n_envs)) - starts.keys())
         return self._observations
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
@@ -193,13 +201,13 @@ class WholeEnvDriver(Driver):
         if len(self.playing) < self.n_envs:
             rewards, dones = np.where(self._is_playing, rewards, 0), dones & self._is_playing
         # Only a reset of all copies can seed one, so where starts are shared each plays a single episode.
-        finished = [env for env in dones.nonzero()[0].tolist() if self._seeded or self.claim(env) is None]
-        if finished:
-            self._is_playing[finished] = False
-            self._note_who_plays()
+        self.ended = dones.nonzero()[0].tolist()
+        if finished := {env for env in self.ended if self._seeded or self.claim(env) is None}:
+            self.pause(finished)
         return self._observations, rewards, dones, infos
 
-    def _note_who_plays(self) -> None:
+    def pause(self, envs: set[int]) -> None:
+        self._is_playing[list(envs)] = False
         self.playing = np.flatnonzero(self._is_playing).tolist()
         self.active = self.active if self.playing else []
 

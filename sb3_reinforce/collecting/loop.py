@@ -58,10 +58,12 @@ class Loop:
     starting: dict[int, int] = field(default_factory=dict)  # env: group, of the episodes that the next step begins
     interruptions: int = 0
 
+    def __post_init__(self) -> None:
+        self._check_finite = finite_check(self.stepper.env)
+
     def run(self) -> bool:
         """False if ``on_step`` stopped it."""
         stepper, recording, n_envs = self.stepper, self.recording, self.stepper.env.num_envs
-        check_finite = self._check_finite = finite_check(stepper.env)
         active: list[int] = []
         observations, masks, next_check = self._start(), None, 0
         while recording.running or self._episodes_remain():
@@ -84,23 +86,24 @@ class Loop:
             actions = self.sampler.sample(seen, masks, rows)
             recording.add_decision(rows, seen, actions, masks)
 
-            env_actions = self.to_env(actions) if rows is None else _spread(self.to_env(actions), rows, n_envs)
+            actions = actions if rows is None else _spread(actions, rows, n_envs)
+            env_actions = self.to_env(actions)
             new_observations, rewards, dones, infos = stepper.step(env_actions)
             self.n_steps += len(active)
-            check_finite(new_observations, rewards, recording.step)
+            self._check_finite(new_observations, rewards, recording.step)
             ended = dones.nonzero()[0].tolist()
 
             interrupted = False
             if self.on_step is not None:
                 if len(recording.running) < len(active):
                     rewards, dones, infos = self._without_ignored(ended, rewards, dones, infos)
-                decision = _spread(masks, rows, n_envs, filler=True), _spread(actions, rows, n_envs)
+                decision = _spread(masks, rows, n_envs, filler=True), actions
                 outcome = new_observations, rewards, dones, infos
                 step = EnvStep(observations, *decision, env_actions, *outcome, sorted(recording.running))
-                self.watch.note()
+                self.watch.record()
                 go_on = self.on_step(step, len(active))
                 if interrupted := self.watch.saw_reset():
-                    stepper.lose_track()
+                    stepper.require_reset()
                 if not go_on:
                     return False
 
@@ -121,7 +124,7 @@ class Loop:
         group = self.quota.next_group(env, *self.recording.played(env))
         if group is None:
             return None
-        if env in self.stepper.maybe_mid_episode:  # it plays what may be a fragment unrecorded, and then asks again
+        if env in self.stepper.maybe_mid_episode:  # this may be a fragment, so it is played but not recorded
             self.stepper.maybe_mid_episode.remove(env)
             return {}
         self.starting[env] = group
@@ -138,7 +141,7 @@ class Loop:
                 info, final, self.interruptions = infos[env], None, 0
                 if self.options.bootstrap_truncated and info.get("TimeLimit.truncated"):
                     final = (
-                        deepcopy(take(observations, env)) if self.recording.dummy_steps else _terminal_observation(info)
+                        deepcopy(take(observations, env)) if self.recording.reset_steps else _terminal_observation(info)
                     )
                 self.recording.end(env, info, final)
 
@@ -174,7 +177,7 @@ class Loop:
             ((recording.began_at[episode], f"env {index}") for index, episode in recording.running.items()),
             default=(recording.last_ending, "an env"),
         )
-        deadline = began_at + limit + recording.dummy_steps
+        deadline = began_at + limit + recording.reset_steps
         if recording.step >= deadline:
             raise ValueError(
                 f"An episode of {which} has not ended after max_episode_steps={limit} steps. "

@@ -22,14 +22,14 @@ def _is_gymnasiums(generator: Any) -> bool:
     return type(getattr(generator, "bit_generator", None)) is np.random.PCG64
 
 
-def of(env: VecEnv) -> States:
+def read(env: VecEnv) -> States:
     """One state for each generator. The list is empty for a vector env whose generators are out of reach."""
     return [generator.bit_generator.state if _is_gymnasiums(generator) else None for generator in _generators(env)]
 
 
-def drawn_for(env: VecEnv, rng: np.random.Generator) -> States:
-    """As many new states."""
-    return [state and dict(np.random.PCG64(rng.integers(2**63)).state) for state in of(env)]
+def draw_new(env: VecEnv, rng: np.random.Generator) -> States:
+    """A new random state for each generator."""
+    return [state and dict(np.random.PCG64(rng.integers(2**63)).state) for state in read(env)]
 
 
 def restore(env: VecEnv, states: States) -> None:
@@ -43,7 +43,7 @@ def restore(env: VecEnv, states: States) -> None:
 def to_resume(env: VecEnv, saved: States, seed: int) -> States:
     """Where the generators go on after ``load``: from the saved states if they fit, and otherwise from this seed."""
     set_random_seed(seed)  # for envs that draw from the global generators
-    new = drawn_for(env, np.random.default_rng(seed))
+    new = draw_new(env, np.random.default_rng(seed))
     if not new:
         env.seed(seed)
     return saved if len(saved) == len(new) else new

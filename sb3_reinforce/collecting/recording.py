@@ -52,11 +52,11 @@ class DictColumn:
 class Recording:
     """Keeps the steps of the episodes that are to be learned from, and no others.
 
-    :param has_reset_steps: Each episode ends with a dummy step, in which the env only reports its end and resets.
+    :param has_reset_steps: Each episode ends with a reset step, in which the env only reports its end and resets.
     """
 
     def __init__(self, n_envs: int, observation_space: Any, has_reset_steps: bool) -> None:
-        self.observation_space, self.dummy_steps = observation_space, int(has_reset_steps)
+        self.observation_space, self.reset_steps = observation_space, int(has_reset_steps)
         self.step = self.last_ending = 0  # the number of steps so far, and that at which an episode last ended
         self.running: dict[int, int] = {}  # env: episode
         self.steps_of_env, self.episodes_of_env = [0] * n_envs, [0] * n_envs  # of finished episodes
@@ -91,7 +91,7 @@ class Recording:
             return self.episodes_of_env[env], self.steps_of_env[env]
         return self.episodes_of_env[env] + 1, self.steps_of_env[env] + self.step - self.began_at[
             episode
-        ] - self.dummy_steps
+        ] - self.reset_steps
 
     def drop(self, env: int) -> int:
         self._episode_of_env[env] = -1
@@ -100,7 +100,7 @@ class Recording:
 
     def end(self, env: int, info: dict[str, Any], final_observation: Any) -> None:
         episode = self.drop(env)
-        length = self.lengths[episode] = self.step - self.began_at[episode] - self.dummy_steps
+        length = self.lengths[episode] = self.step - self.began_at[episode] - self.reset_steps
         self.episodes_of_env[env] += 1
         self.steps_of_env[env] += length
         self.last_ending = self.step
@@ -172,10 +172,10 @@ class Recording:
         first = np.zeros(len(lengths), int)
         first[kept] = first_steps(lengths[kept])
         is_step, total = time < lengths[episode], lengths.sum()
-        order = np.empty(total + 1, int)  # dummy steps and those of dropped episodes all go to the spare last place
+        order = np.empty(total + 1, int)  # reset steps and those of dropped episodes all go to the spare last place
         order[np.where(is_step, first[episode] + time, total)] = np.arange(len(episode))
         in_order = rewards[order[:total]]
-        # A dummy step brings the reward of the last real one.
+        # A reset step brings the reward of the last real one.
         in_order[first[kept] + lengths[kept] - 1] += np.bincount(episode[~is_step], rewards[~is_step], len(lengths))[
             kept
         ]

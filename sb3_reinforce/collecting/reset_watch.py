@@ -9,19 +9,19 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_reinforce.collecting.stepping import is_known
-from sb3_reinforce.collecting.temporary_changes import Replaced, overheard
+from sb3_reinforce.collecting.stepping import has_reliable_reset
+from sb3_reinforce.collecting.temporary_changes import Replaced, calls_reported
 
 
 class ResetWatch:
     """Compares the traces that a reset leaves in SB3's and Gymnasium's own objects. The envs are not touched."""
 
     _pending: list[tuple[Any, Any]]  # each VecEnv's lists of seeds and options for its next reset
-    _overheard: bool
+    _was_called: bool
 
     def __init__(self, env: VecEnv) -> None:
         self.base = env.unwrapped
-        self._known, self._vec_envs = is_known(self.base), [self.base]
+        self._known, self._vec_envs = has_reliable_reset(self.base), [self.base]
         # A reset assigns these attributes anew: a Monitor's list of rewards, and any TimeLimit's count of steps.
         traces = [
             (vars(each), "rewards" if isinstance(each, Monitor) else "_elapsed_steps") for each in _layers(self.base)
@@ -29,7 +29,7 @@ class ResetWatch:
         self._owners = [attributes for attributes, name in traces if name in attributes]
         self._names = [name for attributes, name in traces if name in attributes]
         self._callback: BaseCallback | None = None
-        self.note()
+        self.record()
 
     def watching(self, callback: BaseCallback) -> Replaced:
         """While callbacks run, also notice what leaves no trace in the training env's own wrappers."""
@@ -41,21 +41,23 @@ class ResetWatch:
             self._callback = callback
 
         def on_env_method(method_name: str, *_: Any, **__: Any) -> None:
-            self._overheard |= method_name in ("reset", "step")
+            self._was_called |= method_name in ("reset", "step")
 
         def on_step(*_: Any, **__: Any) -> None:
-            self._overheard = True
+            self._was_called = True
 
-        return overheard(self.base, {"env_method": on_env_method} | ({} if self._known else {"step_async": on_step}))
+        return calls_reported(
+            self.base, {"env_method": on_env_method} | ({} if self._known else {"step_async": on_step})
+        )
 
-    def note(self) -> None:
+    def record(self) -> None:
         """The envs are as we left them."""
         self._pending = [(vars(each).get("_seeds"), vars(each).get("_options")) for each in self._vec_envs]
         self._traces = list(map(dict.get, self._owners, self._names))
-        self._overheard = False
+        self._was_called = False
 
     def saw_reset(self) -> bool:
-        """Since the last ``note``."""
+        """Since the last ``record``."""
         for vec_env, (seeds, options) in zip(self._vec_envs, self._pending, strict=True):
             now = vars(vec_env)
             # reset() replaces both lists with empty entries. seed() and set_options() replace one each, and fill it.
@@ -63,7 +65,7 @@ class ResetWatch:
                 now["_seeds"][0] is None or (now["_options"] is not options and not any(now["_options"]))
             ):
                 return True
-        return self._overheard or not all(map(is_, self._traces, map(dict.get, self._owners, self._names)))
+        return self._was_called or not all(map(is_, self._traces, map(dict.get, self._owners, self._names)))
 
 
 def _layers(base: VecEnv) -> Iterator[Any]:

@@ -1,5 +1,9 @@
-"""The two ways to run a ``VecEnv``: envs with no episode left either wait, or run on and are ignored."""
+"""The two ways to run a ``VecEnv``: envs with no episode left either wait, or run on and are ignored.
 
+The loop calls a stepper, which calls the outermost wrapper. To make envs wait, it puts a driver beneath the innermost.
+"""
+
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -43,15 +47,15 @@ class Stepper(ABC):
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]: ...
 
     @abstractmethod
-    def lose_track(self) -> None:
+    def require_reset(self) -> None:
         """Other code has used the envs, so they need a reset before the next step."""
 
-    def discard_starts(self, but_keep: set[int]) -> None:
+    def discard_first_starts(self, except_for: set[int]) -> None:
         """Where possible, do not play the episodes that the first reset began."""
         if self.driver is not None:
-            self.driver.unplayed &= but_keep
+            self.driver.freshly_reset &= except_for
 
-    def distrust_starts(self) -> None:  # noqa: B027 - only envs that run on have starts left from earlier
+    def assume_mid_episode(self) -> None:  # noqa: B027 - only envs that run on have starts left from earlier
         """Other code may have stepped the envs without our noticing."""
 
     def _between_lives(self, envs: set[int]) -> set[int]:
@@ -77,9 +81,9 @@ class WaitingStepper(Stepper):
         return self.driver.active
 
     def open(self) -> Any:
-        self.lose_track()
+        self.require_reset()
         observations = self._reset(lambda _: {}, count_observations=False)
-        self.driver.unplayed = set(self.driver.playing)
+        self.driver.freshly_reset = set(self.driver.playing)
         return observations
 
     def start(self, claim: Claim) -> Any:
@@ -104,10 +108,13 @@ class WaitingStepper(Stepper):
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         with self._driven:
-            return self.env.step(actions)
+            observations, rewards, dones, infos = self.env.step(actions)
+        if ended_by_a_wrapper := set(dones.nonzero()[0].tolist()).difference(self.driver.ended):
+            self.driver.pause(ended_by_a_wrapper)
+        return observations, rewards, dones, infos
 
-    def lose_track(self) -> None:
-        self._unfinished, self.driver.unplayed = set(range(self.env.num_envs)), set()
+    def require_reset(self) -> None:
+        self._unfinished, self.driver.freshly_reset = set(range(self.env.num_envs)), set()
 
 
 class ContinuingStepper(Stepper):
@@ -131,7 +138,7 @@ class ContinuingStepper(Stepper):
             self._observations = self.env.reset()
         self._at_start = self._all
         # Some VecEnvs cannot be reset on demand, and only return their current observations.
-        was_reset = is_known(self.base) and vars(self.base)["_seeds"] is not seeds
+        was_reset = has_reliable_reset(self.base) and vars(self.base)["_seeds"] is not seeds
         self.maybe_mid_episode = self._between_lives(set(self._all)) if was_reset else set(self._all)
         return self._observations
 
@@ -152,10 +159,10 @@ class ContinuingStepper(Stepper):
             self._claim(env)
         return self._observations, rewards, np.asarray(dones, bool), infos
 
-    def lose_track(self) -> None:
+    def require_reset(self) -> None:
         self._observations = None
 
-    def distrust_starts(self) -> None:
+    def assume_mid_episode(self) -> None:
         self._at_start = []
 
 
@@ -173,12 +180,19 @@ def make_stepper(env: VecEnv, shares_starts: bool) -> Stepper:
             "episodes. Use make_vec_env, or put a VecMonitor around GymnasiumVecEnv(env) in place of those Monitors."
         )
     # Shared starts need a reset before each episode, whatever the env is.
-    if shares_starts or (can_wait and all(map(_lets_envs_wait, wrappers_of(env)))):
+    unknown = [type(wrapper).__name__ for wrapper in wrappers_of(env) if not _lets_envs_wait(wrapper)]
+    if shares_starts and unknown and env.num_envs > 1:
+        warnings.warn(
+            f"Episodes share their starts, so finished envs wait, and {unknown[0]} sees their last rows again. That "
+            "would skew any statistics that it keeps. If it keeps none, set lets_envs_wait = True on its class.",
+            stacklevel=1,
+        )
+    if shares_starts or (can_wait and not unknown):
         return WaitingStepper(env, driver or WholeEnvDriver(base))
     return ContinuingStepper(env, driver)
 
 
-def is_known(base: VecEnv) -> bool:
+def has_reliable_reset(base: VecEnv) -> bool:
     """Whether ``reset`` is known to reset each env, and to leave a new ``_seeds`` list as a sign of that."""
     if isinstance(base, GymnasiumVecEnv):
         return base.can_cut_episodes or base.has_copies

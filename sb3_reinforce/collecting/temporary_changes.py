@@ -66,12 +66,15 @@ def driven_by(env: VecEnv, driver: Any, count_observations: bool = True) -> Repl
         if counted := rows():
             type(statistics).update(statistics, batch if len(counted) == len(batch) else batch[counted])
 
+    def observed() -> list[int]:
+        return driver.playing if count_observations else []
+
     changes: list[tuple[Any, str, Any]] = [(wrappers[-1], "venv", _DrivenVecEnv(driver))]
     for wrapper in wrappers:
         if isinstance(wrapper, VecNormalize):
             changes.append((wrapper.ret_rms, "update", partial(update, wrapper.ret_rms, lambda: driver.rewarded)))
             for each in by_key(vars(wrapper).get("obs_rms", {})).values():
-                changes.append((each, "update", partial(update, each, lambda: driver.playing * count_observations)))
+                changes.append((each, "update", partial(update, each, observed)))
     return Replaced(*changes)
 
 
@@ -92,7 +95,7 @@ def early_resets_allowed(base: VecEnv, envs: set[int]) -> Iterator[None]:
             base.env_method("set_wrapper_attr", "allow_early_resets", False, indices=strict)
 
 
-class _Overheard:
+class _ReportingMethod:
     """A method that reports its calls. A copy or a pickle of it is the plain method."""
 
     def __init__(self, method: Callable[..., Any], report: Callable[..., None]) -> None:
@@ -106,9 +109,9 @@ class _Overheard:
         return partial, (self.method,)
 
 
-def overheard(base: VecEnv, reports: dict[str, Callable[..., None]]) -> Replaced:
+def calls_reported(base: VecEnv, reports: dict[str, Callable[..., None]]) -> Replaced:
     """Report the calls of the VecEnv's methods of these names."""
-    return Replaced(*((base, name, _Overheard(getattr(base, name), report)) for name, report in reports.items()))
+    return Replaced(*((base, name, _ReportingMethod(getattr(base, name), report)) for name, report in reports.items()))
 
 
 @contextmanager
@@ -116,7 +119,7 @@ def left_as_found(env: VecEnv) -> Iterator[None]:
     """For episodes that are only measured, and that later training must not notice."""
     attributes: dict[Any, Any] = vars(env.unwrapped)
     pending = {name: list(attributes[name]) for name in ("_seeds", "_options") if name in attributes}
-    states = random_states.of(env)
+    states = random_states.read(env)
     try:
         with Replaced(*((each, "training", False) for each in wrappers_of(env) if isinstance(each, VecNormalize))):
             yield

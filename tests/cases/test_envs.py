@@ -154,6 +154,27 @@ def test_an_env_that_changes_sides_is_learned_from_on_both(n_envs, options):
     assert np.mean(labels(batches(make_vec_env(Sides, n_envs), 200 * n_envs, **options))) == pytest.approx(0.5, abs=0.2)
 
 
+class EndsEpisodes(Unknown):
+    """A time limit of three steps, for each env apart."""
+
+    def step_wait(self):
+        observations, rewards, dones, infos = super().step_wait()
+        for env in np.flatnonzero(observations[:, 0] == 3):
+            dones[env], (observations[env], _) = True, self.venv.env_method("reset", indices=[env])[0]
+        return observations, rewards, dones, infos
+
+
+def test_a_wrapper_may_end_episodes_that_share_their_starts():
+    with pytest.warns(UserWarning, match="EndsEpisodes sees their last rows again"):
+        learned = batches(
+            EndsEpisodes(DummyVecEnv([partial(Countdown, 2, 99)] * 2)), 60, baseline="greedy", n_episodes=4
+        )
+    for batch in learned:
+        assert_array_equal(batch.observations[:, 0], batch.times)
+        assert_array_equal(batch.lengths, batch.references.lengths)
+    assert {length for batch in learned for length in batch.lengths} == {2, 3}
+
+
 class HomeMade(VecEnv):
     """Like Procgen's, its reset() only returns the current observations. It never calls ``VecEnv.__init__``."""
 
