@@ -18,14 +18,14 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.envs import Lognormal
 
 ROOT = Path(__file__).parents[1]
-TURNS = 10
-# The env, the model's options, and the steps to learn from in each turn.
+SECONDS = 60  # for each setting. Many short turns cancel the drift best.
+# The env and n_steps.
 SETTINGS = {
-    "cartpole-1": (lambda: make_vec_env("CartPole-v1"), {"n_steps": 2048}, 30_000),
-    "cartpole-8": (lambda: make_vec_env("CartPole-v1", 8), {"n_steps": 2048}, 60_000),
-    "cartpole-1024": (lambda: gym.make_vec("CartPole-v1", 1024), {"n_steps": 1024}, 1),
-    "lognormal-8": (lambda: make_vec_env(Lognormal, 8), {"n_steps": 512}, 60_000),
-    "lognormal-64": (lambda: make_vec_env(Lognormal, 64), {"n_steps": 512}, 60_000),
+    "cartpole-1": (lambda: make_vec_env("CartPole-v1"), 2048),
+    "cartpole-8": (lambda: make_vec_env("CartPole-v1", 8), 2048),
+    "cartpole-1024": (lambda: gym.make_vec("CartPole-v1", 1024), 1024),
+    "lognormal-8": (lambda: make_vec_env(Lognormal, 8), 512),
+    "lognormal-64": (lambda: make_vec_env(Lognormal, 64), 512),
 }
 
 
@@ -35,15 +35,14 @@ def worker(source, setting, pipe):
 
     assert Path(sb3_reinforce.__file__).is_relative_to(source)
     th.set_num_threads(1)
-    make_env, options, n_steps = SETTINGS[setting]
-    model = sb3_reinforce.REINFORCE("MlpPolicy", make_env(), seed=1000, **options)
+    make_env, n_steps = SETTINGS[setting]
+    model = sb3_reinforce.REINFORCE("MlpPolicy", make_env(), n_steps=n_steps, seed=1000)
     train, learned = model.train, []
     model.train = lambda: (learned.append(model.rollout_buffer.size()), train())
     while pipe.recv():
         learned.clear()
         start = time.perf_counter()
-        while sum(learned) < n_steps:
-            model.learn(n_steps - sum(learned), reset_num_timesteps=False)
+        model.learn(4096, reset_num_timesteps=False)
         pipe.send((sum(learned), time.perf_counter() - start))
 
 
@@ -54,7 +53,9 @@ def rates(sources, setting):
         multiprocessing.get_context("fork").Process(target=worker, args=(source, setting, theirs), daemon=True).start()
         theirs.close()
         pipes.append(ours)
-    turns = [[pipe.send(True) or pipe.recv() for pipe in pipes] for _ in range(1 + TURNS)]
+    turns, start = [], time.perf_counter()
+    while time.perf_counter() - start < SECONDS:
+        turns.append([pipe.send(True) or pipe.recv() for pipe in pipes])
     for pipe in pipes:
         pipe.send(False)
     steps, seconds = np.sum(turns[1:], axis=0).T  # the first turn is a warm-up
