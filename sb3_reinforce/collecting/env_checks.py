@@ -31,12 +31,14 @@ def finite_check(env: VecEnv) -> Callable[[Any, np.ndarray, int], None]:
                 raise ValueError(f"Non-finite {name} ({value}) from env {index} at step {step} of the batch.")
 
     def check(observations: Any, rewards: np.ndarray, step: int) -> None:
-        # A sum of squares is finite only if every number is, and a dot product is the cheapest way to compute it.
-        squares = rewards.dot(rewards)
-        for array in observations.values() if isinstance(observations, dict) else (observations,):
-            if array.dtype.kind == "f":
-                squares += vdot(array, array)
-        if not isfinite(squares):
+        # A sum is finite only if every number is. Python adds a few numbers fastest, and a dot product many.
+        total = 0.0
+        for array in (rewards, *observations.values()) if isinstance(observations, dict) else (rewards, observations):
+            if array.size <= 32:
+                total += sum(array.ravel().tolist())
+            elif array.dtype.kind == "f":
+                total += vdot(array, array)
+        if not isfinite(total):
             search(observations, rewards, step)
 
     if normalizer is None:

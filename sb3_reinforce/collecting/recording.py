@@ -20,7 +20,8 @@ class Column:
         self.shape = example.shape[1:]
 
     def add(self, array: np.ndarray, rows: np.ndarray | None) -> None:
-        self.data += np.asarray(array if rows is None else array.take(rows, axis=0), self.dtype).tobytes()
+        array = array if rows is None else array.take(rows, axis=0)
+        self.data += (array if array.dtype is self.dtype else array.astype(self.dtype)).tobytes()
 
     def finish(self, order: np.ndarray | None) -> np.ndarray:
         array = np.frombuffer(self.data, self.dtype).reshape(-1, *self.shape)
