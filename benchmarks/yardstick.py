@@ -47,6 +47,10 @@ def main():
     for task in TASKS:
         sums, counts = sum(run_all(ppo_returns, [(task, seed) for seed in SEEDS]))
         (random,) = run_all(random_return, [(task,)])
-        entries[task] = {"random": random, "sums": [float(f"{x:.6g}") for x in sums], "counts": counts.astype(int).tolist()}
+        entries[task] = {
+            "random": random,
+            "sums": [float(f"{x:.6g}") for x in sums],
+            "counts": counts.astype(int).tolist(),
+        }
     lines = ",\n".join(f"{json.dumps(task)}: {json.dumps(entry)}" for task, entry in entries.items())
     STORED.write_text(f"{{\n{lines}\n}}\n")

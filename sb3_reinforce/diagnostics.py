@@ -189,7 +189,7 @@ def _sample(
     quotas = [even_quotas(count, group_size, greedy, env.num_envs, rng) for count in counts]
     with left_as_found(env):
         collector = Collector(env, group_size is not None, random_states.draw_new(env, rng))
-        plans = (Plan(model.training_options, each, 0, None) for each in quotas)
+        plans = (Plan(replace(model.training_options, gamma=model.gamma), each, 0, None) for each in quotas)
         return list(filter(None, (collector.collect(plan, model.actor, model.use_masking, rng) for plan in plans)))
 
 

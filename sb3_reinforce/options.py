@@ -1,7 +1,7 @@
 """A model's options as one validated value, and the rules for overriding them."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from numbers import Real
@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines import BASELINES, Baseline
+from sb3_reinforce.experience import Experience
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.returns import ESTIMATORS
 from sb3_reinforce.updates import UPDATES, UpdateRule
@@ -21,14 +22,14 @@ from sb3_reinforce.updates import UPDATES, UpdateRule
 class Options:
     """The arguments of ``REINFORCE`` that can change between two batches. Its docstring explains each."""
 
-    learning_rate: float | Schedule
-    n_steps: int
+    learning_rate: float | Schedule | None
+    n_steps: int | None
     n_episodes: int | None
-    gamma: float
+    gamma: float | None
     estimator: str
     baseline: str | Baseline | type[Baseline] | None
     baseline_kwargs: Mapping[str, Any] | None
-    update: str
+    update: str | None
     update_kwargs: Mapping[str, Any] | None
     average_over: str
     normalize_advantage: bool
@@ -38,14 +39,13 @@ class Options:
     max_grad_norm: float | None
 
     def __post_init__(self) -> None:
-        check.schedule("learning_rate", self.learning_rate)
-        check.count("n_steps", self.n_steps)
-        if self.n_episodes is not None:
-            check.count("n_episodes", self.n_episodes)
-        check.fraction("gamma", self.gamma)
+        optional = {"learning_rate": check.schedule, "n_steps": check.count, "n_episodes": check.count}
+        for name, check_value in {**optional, "gamma": check.fraction}.items():
+            if vars(self)[name] is not None:
+                check_value(name, vars(self)[name])  # type: ignore[operator]
         check.choice("estimator", self.estimator, ESTIMATORS)
         check_baseline(self.baseline)
-        check.choice("update", self.update, UPDATES)
+        check.choice("update", self.update, (*UPDATES, None))
         for name in ("baseline_kwargs", "update_kwargs"):
             check.mapping(name, kwargs := vars(self)[name])
             vars(self)[name] = None if kwargs is None else dict(kwargs)  # a copy, which the caller cannot edit
@@ -64,6 +64,17 @@ class Options:
 
     def overridden(self, changes: Mapping[str, Any]) -> "Options":
         return replace(self, **overridden(vars(self), changes))
+
+    def rule_name(self, own_optimizer: bool) -> str:
+        """The update rule. Left open, it is the optimizer if the user has chosen that or its rate."""
+        return self.update or ("gradient" if own_optimizer or self.learning_rate is not None else "adaptive")
+
+    def discount(self, rule_name: str, experience: Experience) -> float:
+        if self.gamma is not None:
+            return self.gamma
+        # With the other estimators gamma is part of the objective, and a critic's values hold for one gamma only.
+        adapts = rule_name == "adaptive" and self.estimator == "reward_to_go" and not self.bootstrap_truncated
+        return experience.gamma if adapts else GAMMA
 
     def plain_values(self) -> dict[str, Any]:
         """The options other than schedules and custom baselines."""
@@ -98,28 +109,35 @@ class Options:
             )
         if baseline.greedy_reference and baseline.group_size is None:
             raise ValueError("A baseline with greedy_reference needs a group_size: the episodes per reference.")
-        if self.update != "gradient" and own_optimizer:
+        if self.update not in (None, "gradient") and own_optimizer:
             raise ValueError(
                 f'update="{self.update}" takes its own steps and would ignore optimizer_class. Use update="gradient".'
             )
         if self.update == "williams" and actor.uses_sde:
             raise ValueError('update="williams" needs one sigma, but with use_sde sigma depends on the state.')
-        if self.update == "natural" and actor.hides_distribution:
+        if self.update in KL_RULES and actor.hides_distribution:
             raise ValueError(
-                f'update="natural" needs the action distribution, so {type(actor.policy).__name__}, which overrides '
-                "forward() or evaluate_actions(), must override get_distribution() as well."
+                f'update="{self.update}" needs the action distribution, so {type(actor.policy).__name__}, which '
+                "overrides forward() or evaluate_actions(), must override get_distribution() as well."
             )
 
 
-DEFAULT_CHOICES = {"baseline": "linear", "update": "gradient"}
+DEFAULT_CHOICES = {"baseline": "linear", "update": None}
+LEARNING_RATE, GAMMA = 3e-3, 0.99  # where they are left open and do not adapt
+KL_RULES = ("adaptive", "natural")
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
-def option(name: str) -> Any:
-    """An attribute of a model that reads one of its options, and overrides it when assigned."""
+def option(name: str, default: Callable[[Any], Any] | None = None) -> Any:
+    """An attribute of a model that reads one of its options, and overrides it when assigned.
+
+    If the option is left open, it reads as ``default(model)``.
+    """
 
     def read(model: Any) -> Any:
         value = getattr(model.training_options, name)
+        if value is None and default:
+            return default(model)
         # An edit in place would have no effect, so dicts are read-only.
         return MappingProxyType(value) if isinstance(value, dict) else value
 
@@ -141,10 +159,12 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
         old, new = settings.get(name, DEFAULT_CHOICES[name]), changes.get(name)
         if name in changes and not (new is old or (isinstance(new, str) and new == old)):
             result[f"{name}_kwargs"] = None
+    if changes.get("learning_rate") is not None and settings.get("update") is None:
+        result["update_kwargs"] = None  # they were the adaptive rule's, and the optimizer takes over
     if changes.get("baseline_kwargs") and isinstance(settings.get("baseline"), Baseline):
         result["baseline"] = type(settings["baseline"])  # only a class takes arguments
     if isinstance(settings.get("policy_kwargs"), Mapping):
-        if changes.get("update", "gradient") != "gradient":
+        if changes.get("update") not in (None, "gradient"):
             result["policy_kwargs"] = without_optimizer(result["policy_kwargs"])
         if changes.get("policy") == "LinearPolicy":
             result["policy_kwargs"] = {key: item for key, item in result["policy_kwargs"].items() if key != "net_arch"}
@@ -153,6 +173,10 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
 
 def without_optimizer(policy_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (policy_kwargs or {}).items() if not key.startswith("optimizer_")}
+
+
+def sets_optimizer(policy_kwargs: Mapping[str, Any] | None) -> bool:
+    return any(key.startswith("optimizer_") and value for key, value in (policy_kwargs or {}).items())
 
 
 def is_custom(baseline: Any) -> bool:

@@ -2,11 +2,13 @@
 
 import inspect
 import threading
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import count
+from math import ceil
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
@@ -31,7 +33,7 @@ from sb3_reinforce.collecting.collector import Collector
 from sb3_reinforce.collecting.history import History
 from sb3_reinforce.collecting.loop import EnvStep, StepHook
 from sb3_reinforce.collecting.normalization import NormalizerSnapshot
-from sb3_reinforce.collecting.plan import plan_batch
+from sb3_reinforce.collecting.plan import Plan, plan_batch, warn_of_few_updates, with_default_batch
 from sb3_reinforce.collecting.temporary_changes import Replaced
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.compat import keywords, logs, saved_file, saving
@@ -41,17 +43,28 @@ from sb3_reinforce.compat.saved_file import Checkpoint, Location
 from sb3_reinforce.compat.weight_watch import WeightWatch
 from sb3_reinforce.distributed import Ranks, TorchRanks
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.experience import Experience
 from sb3_reinforce.loss import Loss, standardized
 from sb3_reinforce.observations import by_key
-from sb3_reinforce.options import OPTION_NAMES, Options, is_custom, make_baseline, make_update_rule, option
-from sb3_reinforce.policies import numpy_sampler
+from sb3_reinforce.options import (
+    KL_RULES,
+    LEARNING_RATE,
+    OPTION_NAMES,
+    Options,
+    is_custom,
+    make_baseline,
+    make_update_rule,
+    option,
+    sets_optimizer,
+)
+from sb3_reinforce.policies import new_weights, numpy_sampler, scale_warning
 from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
 from sb3_reinforce.policies.named import POLICY_ALIASES
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
-from sb3_reinforce.updates import UpdateInputs
-from sb3_reinforce.updates.optimizer import tune_adam
+from sb3_reinforce.updates import UpdateInputs, UpdateRule
+from sb3_reinforce.updates.optimizer import is_sb3s_default, tune_adam
 
 Self = TypeVar("Self", bound="REINFORCE")
 
@@ -70,15 +83,17 @@ class REINFORCE(OnPolicyAlgorithm):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``,
         ``"Maskable{Mlp,Cnn,MultiInput}Policy"``, ``"{Mlp,Cnn,MultiInput}LstmPolicy"``, or a policy class.
     :param env: An env id, a Gymnasium env, an SB3 ``VecEnv``, or a Gymnasium or EnvPool vector env.
-    :param learning_rate: A number, or a function of the remaining progress (1 to 0).
+    :param learning_rate: A number, or a function of the remaining progress (1 to 0). Giving one selects Adam.
     :param n_steps: Each env runs episodes until it has this many steps for the update; the last is finished.
+        By default the envs share about 1,000 steps.
     :param n_episodes: Exactly this many episodes per update, over all envs, in place of ``n_steps``.
-    :param gamma: The discount.
+    :param gamma: The discount. By default it suits the rewards, and grows during training.
     :param estimator: ``"reward_to_go"`` (G_t), ``"discounted"`` (gamma^t G_t) or ``"trajectory"`` (G_0).
     :param baseline: ``None``, ``"mean"``, ``"time"``, ``"linear"``, ``"value"``, ``"leave_one_out"``,
         ``"optimal"``, ``"greedy"``, ``"remaining_reward"``, or a :class:`Baseline` class or instance.
     :param baseline_kwargs: Arguments of the baseline.
-    :param update: ``"gradient"`` (the policy's optimizer), ``"natural"`` or ``"williams"``.
+    :param update: ``"adaptive"`` (a natural step in any units), ``"gradient"`` (the policy's optimizer),
+        ``"natural"`` or ``"williams"``. By default the first, or the second if you set an optimizer or its rate.
     :param update_kwargs: Arguments of the update rule.
     :param average_over: Divide the loss by the number of ``"episodes"`` or of ``"steps"``.
     :param normalize_advantage: Standardise the advantages of each batch.
@@ -102,6 +117,9 @@ class REINFORCE(OnPolicyAlgorithm):
     actor: Actor
     fitted_baseline: Baseline
     _history: History
+    _experience = Experience()
+    _as_built: list[int] | None  # the checksums of the new policy's weights, until its first update
+    _default_parts: tuple[Any, ...] = ()  # SB3's own optimizer and schedule, unless the user has chosen others
     _resuming: bool  # True from load() until training goes on
     _weight_watch: WeightWatch | None = None  # while any rank has a callback
     _collector: Collector | None = None
@@ -111,15 +129,15 @@ class REINFORCE(OnPolicyAlgorithm):
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | VectorEnv | str | None,
-        learning_rate: float | Schedule = 3e-3,
-        n_steps: int = 512,
+        learning_rate: float | Schedule | None = None,
+        n_steps: int | None = None,
         *,
         n_episodes: int | None = None,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         estimator: str = "reward_to_go",
         baseline: str | Baseline | type[Baseline] | None = "linear",
         baseline_kwargs: dict[str, Any] | None = None,
-        update: str = "gradient",
+        update: str | None = None,
         update_kwargs: dict[str, Any] | None = None,
         average_over: str = "episodes",
         normalize_advantage: bool = False,
@@ -148,12 +166,14 @@ class REINFORCE(OnPolicyAlgorithm):
         check.mapping("policy_kwargs", policy_kwargs)
         settings = keywords.apply_to_settings(arguments, kwargs)
         self._options = options = Options.from_settings(settings)
+        if update in KL_RULES and learning_rate is not None:
+            warnings.warn(f'update="{update}" sizes its steps by their KL, and ignores learning_rate.', stacklevel=2)
         super().__init__(
             policy,  # type: ignore[arg-type]
             env,  # type: ignore[arg-type]
-            learning_rate,
-            n_steps,
-            gamma,
+            learning_rate,  # type: ignore[arg-type]
+            n_steps,  # type: ignore[arg-type]
+            gamma,  # type: ignore[arg-type]
             gae_lambda=1.0,
             ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=0.0,
@@ -206,7 +226,9 @@ class REINFORCE(OnPolicyAlgorithm):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            iteration = 0
+            iteration, first_step = 0, self.num_timesteps
+            budget = 0 if self._n_updates else total_timesteps - first_step
+            warned = warn_of_few_updates(budget, 1 if self.n_episodes else self.n_steps * self._n_envs_in_all)
             with self._watching_for_resets(self.env, callback):
                 callback.on_training_start(StepLocals(locals()), globals())
             while self.num_timesteps < total_timesteps:
@@ -216,6 +238,8 @@ class REINFORCE(OnPolicyAlgorithm):
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
                     break
                 iteration += 1
+                if iteration == 1 and not warned:  # only now is it known how long the episodes are
+                    warn_of_few_updates(budget, self.num_timesteps - first_step)
                 if log_interval and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 if self._batch_is_on_policy():
@@ -232,20 +256,22 @@ class REINFORCE(OnPolicyAlgorithm):
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         with self._watching_for_resets(env, callback):
             callback.on_rollout_start()
+        self._obey_a_replaced_optimizer()
         self._sync_ranks_and_record_weights()
 
         # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
         rng = np.random.default_rng([self._stream_seed, self.rank, self.n_batches])
         self.n_batches += 1
-        baseline, options = self.fitted_baseline, self.training_options
-        options = replace(options, n_steps=n_rollout_steps) if overrides_n_steps else options
-        self._plan = plan_batch(options, baseline, self._history, self.n_envs, self._ranks, rng)
         with self._watching_for_resets(env, callback):
-            episodes = self._collect_episodes(self._collector_for(env), callback, rng)
+            collector = self._collector_for(env)
+            self._plan = self._plan_batch(
+                rng, n_rollout_steps if overrides_n_steps else None, collector.idle_envs_are_free
+            )
+            episodes = self._collect_episodes(collector, callback, rng)
             if episodes is None:
                 return False
             with self._threads_for_update():
-                rollout_buffer.fill(episodes, baseline.checked_prediction, self.actor.log_probs)
+                rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction, self.actor.log_probs)
             callback.on_rollout_end()
         return True
 
@@ -259,10 +285,11 @@ class REINFORCE(OnPolicyAlgorithm):
             advantages = standardized(advantages, ranks)
 
         # The gradient of the loss.
+        self.policy.set_training_mode(False)  # the mode in which the actions were sampled
+        self._adapt_to_units(episodes)
         n_episodes, n_steps = ranks.total(episodes.n_episodes, episodes.n_steps)
         ent_coef = FloatSchedule(options.ent_coef)(progress)
         loss = Loss(episodes, advantages, self._plan.divisor(n_episodes, n_steps), ent_coef)
-        self.policy.set_training_mode(False)  # the mode in which the actions were sampled
         gradient, policy_loss, entropy = loss.gradient(self.actor)
         gradient = ranks.sum(gradient)
         policy_loss, entropy, total_return = ranks.total(policy_loss, entropy, episodes.returns.sum())
@@ -277,7 +304,7 @@ class REINFORCE(OnPolicyAlgorithm):
 
         # The step.
         self.fitted_baseline.before_step(episodes)
-        inputs = UpdateInputs(self.actor, loss, gradient, self.lr_schedule(progress), progress, ranks)
+        inputs = UpdateInputs(self.actor, loss, gradient, self.lr_schedule(progress), progress, self._experience, ranks)
         with updating_running_statistics(self.actor, episodes, ranks):
             logged = self._update_rule.step(inputs)
         self._n_updates += 1
@@ -285,6 +312,8 @@ class REINFORCE(OnPolicyAlgorithm):
         # The baseline is fitted for later batches. Had it seen this one before predicting it, that would be a bias.
         for baseline in filter(None, (self.fitted_baseline, self._critic)):
             baseline.fit(episodes)
+        if self.update == "adaptive":
+            self._experience = self._experience.after(episodes, ranks)
 
         logged.update(policy_loss=policy_loss, entropy=entropy / n_steps, grad_norm=norm)
         logs.record_update(self.logger, logged, inputs, self.rollout_buffer.values.ravel(), self._n_updates)
@@ -315,7 +344,26 @@ class REINFORCE(OnPolicyAlgorithm):
             self.policy.reset_noise(len(first))  # new noise at every step, as in training
         return self.policy.predict(observation, state, episode_start, deterministic)
 
+    def _adapt_to_units(self, episodes: Episodes) -> None:
+        """Take in the batch's observations, and fit a new network to them. No action's probability changes."""
+        units, as_built, self._as_built = self.actor.units, self._as_built, None
+        is_new, standardized = as_built is not None and as_built == new_weights.checksums(self.policy), False
+        if self.update == "adaptive":
+            units.observe(episodes.observations, self._ranks)
+            standardized = as_built is not None and new_weights.standardize_first_layers(units, as_built)
+        if is_new and self.rank == 0:
+            scale_warning.warn_of_badly_scaled_actions(self.actor)
+            if not standardized:
+                scale_warning.warn_of_badly_scaled_inputs(self.actor, episodes)
+
     # Collecting
+
+    def _plan_batch(self, rng: np.random.Generator, n_steps: int | None = None, envs_take_turns: bool = False) -> Plan:
+        baseline, history, ranks = self.fitted_baseline, self._history, self._ranks
+        options = replace(self.training_options, gamma=self.gamma, n_steps=n_steps or self.training_options.n_steps)
+        take_turns = envs_take_turns and not baseline.group_size
+        options = with_default_batch(options, self._experience.batch_steps, history, self.n_envs, ranks, take_turns)
+        return plan_batch(options, baseline, history, self.n_envs, ranks, rng)
 
     def _collect_episodes(
         self, collector: Collector, callback: BaseCallback, rng: np.random.Generator
@@ -337,6 +385,11 @@ class REINFORCE(OnPolicyAlgorithm):
         self.num_timesteps = start + n_steps
         if episodes is None or not all(report.played for report in reports):
             return None
+        if self.update == "adaptive" and not self._experience.reward_horizon:
+            # No earlier batch has shown how late the rewards come, so the first must do that for itself.
+            gamma = self.training_options.discount(self.update, self._experience.after(episodes, ranks))
+            for batch in filter(None, (episodes, episodes.references)):
+                batch.gamma = gamma
         logs.record_rollout(self.logger, episodes, n_steps, ranks)
         self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
         return episodes
@@ -406,14 +459,14 @@ class REINFORCE(OnPolicyAlgorithm):
 
     # Options, and the parts that are built from them
 
-    learning_rate = option("learning_rate")
-    n_steps = option("n_steps")
+    learning_rate = option("learning_rate", lambda _: LEARNING_RATE)
+    n_steps = option("n_steps", lambda model: ceil(model._experience.batch_steps / model._n_envs_in_all))
     n_episodes = option("n_episodes")
-    gamma = option("gamma")
+    gamma = option("gamma", lambda model: model._options.discount(model.update, model._experience))
     estimator = option("estimator")
     baseline = option("baseline")
     baseline_kwargs = option("baseline_kwargs")
-    update = option("update")
+    update = option("update", lambda model: model._options.rule_name(own_optimizer=not model._default_parts))
     update_kwargs = option("update_kwargs")
     average_over = option("average_over")
     normalize_advantage = option("normalize_advantage")
@@ -447,6 +500,15 @@ class REINFORCE(OnPolicyAlgorithm):
         """This process's number in distributed training; otherwise 0."""
         return self._ranks.index
 
+    @property
+    def _n_envs_in_all(self) -> int:
+        return self.n_envs * self._ranks.count
+
+    def _obey_a_replaced_optimizer(self) -> None:
+        """Assigning ``policy.optimizer`` or ``lr_schedule``, as one can in SB3, selects the optimizer's steps."""
+        if self._options.update is None and self._default_parts not in ((), (self.policy.optimizer, self.lr_schedule)):
+            self.update = "gradient"
+
     def _build_parts(self, policy: Any, options: Options) -> None:
         """Adopt this policy and these options, keeping the parts that they leave valid. An error changes nothing."""
         policy = uncompiled(policy)
@@ -455,14 +517,22 @@ class REINFORCE(OnPolicyAlgorithm):
         actor = self.actor if same_policy else make_actor(policy)
         baseline = self.fitted_baseline if same_baseline else make_baseline(options.baseline, options.baseline_kwargs)
         options.check_combinations(baseline, actor, "optimizer_class" in self.policy_kwargs, self._ranks.count)
-        self._update_rule = make_update_rule(options.update, options.update_kwargs)
+        # A policy that hides its distribution has no KL to measure, which leaves only its optimizer.
+        chose_optimizer = sets_optimizer(self.policy_kwargs) or not is_sb3s_default(policy.optimizer)
+        own_optimizer = not self._default_parts if same_policy else chose_optimizer or actor.hides_distribution
+        rule = make_update_rule(options.rule_name(own_optimizer), options.update_kwargs)
 
+        if same_policy and type(rule) is type(self._update_rule):
+            rule.memory = self._update_rule.memory
+        self._update_rule: UpdateRule = rule
         if not same_policy:
+            self._default_parts = () if own_optimizer else (policy.optimizer, self.lr_schedule)
             self._fresh_optimizer_state = {**policy.optimizer.state_dict(), "state": {}}
             tune_adam(policy.optimizer, self.policy_kwargs.get("optimizer_kwargs") or {})
             self._critic: Baseline | None = None
         if options.learning_rate is not self._options.learning_rate:
-            self.lr_schedule = FloatSchedule(options.learning_rate)
+            self.lr_schedule = FloatSchedule(LEARNING_RATE if options.learning_rate is None else options.learning_rate)
+            self._default_parts = self._default_parts and (self._default_parts[0], self.lr_schedule)
         # Bootstrapping needs a trained critic, whichever baseline is in use.
         needs_critic = options.bootstrap_truncated and not isinstance(baseline, ValueBaseline)
         self._critic = (self._critic or ValueBaseline()) if needs_critic else None
@@ -495,6 +565,9 @@ class REINFORCE(OnPolicyAlgorithm):
         small = self._auto_device and numpy_sampler.supports(policy)
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
         self.policy = policy.to(self.device)
+        if self.update == "adaptive":
+            new_weights.start_neutral(self.actor.units, keep_sigma="log_std_init" in self.policy_kwargs)
+        self._as_built = new_weights.checksums(self.policy)
         buffer_class: Any = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
         self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma)
 
@@ -590,7 +663,7 @@ class REINFORCE(OnPolicyAlgorithm):
             name: value for name, value in (vars(self) | vars(self.training_options)).items() if name not in left_out
         }
         tensors = {name: recursive_getattr(self, name) for name in variables}
-        saved_file.write(path, Checkpoint(settings, self.get_parameters(), tensors, self._training_state()))
+        saved_file.write(path, Checkpoint(settings, self.get_parameters(), tensors, self._training_state()), self.gamma)
 
     @classmethod
     def load(
@@ -686,6 +759,10 @@ class REINFORCE(OnPolicyAlgorithm):
         return {
             "n_batches": self.n_batches,
             "history": vars(self._history),
+            "experience": vars(self._experience),
+            "input_statistics": self.actor.units.statistics,
+            "as_built": self._as_built,
+            "update_rule": self._update_rule.memory,
             "baseline": self.fitted_baseline.state_dict(),
             "critic": self._critic and self._critic.state_dict(),
         }
@@ -693,6 +770,9 @@ class REINFORCE(OnPolicyAlgorithm):
     def _load_training_state(self, state: dict[str, Any]) -> None:
         self.n_batches = state["n_batches"]
         self._history = History(**state["history"]).fitted_to(self.n_envs, self._ranks.count)
+        self._experience, self._as_built = Experience(**state["experience"]), state["as_built"]
+        self.actor.units.statistics = state["input_statistics"]
+        self._update_rule.memory = state["update_rule"] or self._update_rule.memory
         self.fitted_baseline.load_state_dict(state["baseline"])
         if self._critic and state["critic"]:
             self._critic.load_state_dict(state["critic"])

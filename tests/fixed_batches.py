@@ -5,14 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_reinforce.collecting.history import Report
-from sb3_reinforce.collecting.plan import plan_batch
 
 
 def train_on(model, episodes):
     """One update from these episodes, in place of a batch that the model collects."""
     model._setup_learn(1, reset_num_timesteps=False)
-    rng = np.random.default_rng(0)
-    plan = plan_batch(model.training_options, model.fitted_baseline, model._history, model.n_envs, model._ranks, rng)
+    plan = model._plan_batch(np.random.default_rng(0))
     counted_in_advance = model.n_episodes or model.fitted_baseline.compares_episodes
     model._plan = replace(plan, expected_episodes=None) if counted_in_advance else plan
     model.rollout_buffer.fill(episodes, model.fitted_baseline.predict, model.actor.log_probs)

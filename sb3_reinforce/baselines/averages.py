@@ -16,6 +16,7 @@ class MeanBaseline(FittedBaseline):
     """
 
     saved_attributes = (*FittedBaseline.saved_attributes, "total", "weight")
+    removes_trend = False  # it is one constant
 
     def __init__(self, decay: float = 0.8) -> None:
         check.fraction("decay", decay)

@@ -1,14 +1,18 @@
 """The base of the baselines that learn from earlier batches."""
 
 from abc import abstractmethod
+from copy import copy
 
 import numpy as np
 import torch as th
 
 from sb3_reinforce.baselines.base import Baseline
 from sb3_reinforce.baselines.in_batch import LeaveOneOutBaseline
+from sb3_reinforce.baselines.trend import Trend
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import advantages
+
+MIN_ALIKE = 4  # episodes in a row
 
 
 class FittedBaseline(Baseline):
@@ -16,14 +20,17 @@ class FittedBaseline(Baseline):
 
     In the first batch there is no model yet, so each episode is compared with the others, as by leave-one-out.
 
-    While all episodes so far have had the same returns, as when no goal has been reached yet, those returns are the
-    prediction and the gradient is exactly zero. A model's small errors would otherwise be the whole gradient, and Adam
-    or a natural step would scale them up to full-size steps that make the policy stop exploring.
+    While the latest episodes have all had the same returns, as when no goal is reached or the task is solved, those
+    returns are the prediction and the gradient is exactly zero. A model's small errors would otherwise be the whole
+    gradient, and Adam or a natural step would scale them up to full-size steps that undo the policy.
     """
 
-    saved_attributes: tuple[str, ...] = ("varied", "common_returns")
+    saved_attributes: tuple[str, ...] = ("varied", "common_returns", "n_alike", "trend")
+    removes_trend = True
     varied = False  # whether any two episodes so far have had different returns
-    common_returns: th.Tensor | None = None  # if not, the returns that they all had
+    common_returns: th.Tensor | None = None  # those of all episodes of the latest batches, if they were alike
+    n_alike = 0  # the number of those episodes
+    trend: tuple[float, int, float] | None = None  # a Trend, for as long as it has held
 
     @abstractmethod
     def predict_model(self, episodes: Episodes) -> np.ndarray: ...
@@ -32,28 +39,37 @@ class FittedBaseline(Baseline):
     def fit_model(self, episodes: Episodes) -> None: ...
 
     def predict(self, episodes: Episodes) -> np.ndarray:
-        if self.varied:
-            return self.predict_model(episodes)
+        if self.varied and self.n_alike < MIN_ALIKE:
+            return self.predict_model(episodes) + (Trend(*self.trend).at(episodes) if self.trend else 0)
         if self.common_returns is not None:
             return self.common_returns.numpy().take(episodes.times, mode="clip")
-        if self._common_returns(episodes) is not None:
+        if self._common_returns(episodes, None) is not None:
             return episodes.returns.copy()  # also for a single episode, which has no other to be compared with
         others = LeaveOneOutBaseline()
         others.bind(self.actor, self.ranks)
         return others.predict(episodes)
 
     def fit(self, episodes: Episodes) -> None:
-        self.fit_model(episodes)
-        if not self.varied:
-            self.common_returns = self._common_returns(episodes)
-            self.varied = self.common_returns is None
+        self.fit_model(self._without_trend(episodes))
+        self.common_returns = self._common_returns(episodes, self.common_returns)
+        self.varied |= self.common_returns is None
+        self.n_alike = 0 if self.common_returns is None else self.n_alike + sum(self.ranks.gather(episodes.n_episodes))
 
-    def _common_returns(self, episodes: Episodes) -> th.Tensor | None:
-        """The returns that these episodes and all earlier ones share up to rounding, if they do.
+    def _without_trend(self, episodes: Episodes) -> Episodes:
+        is_first = not self.varied and self.common_returns is None
+        trend = Trend.of(episodes, self.ranks) if is_first and self.removes_trend else self.trend and Trend(*self.trend)
+        if not (trend and trend.holds_for(episodes, self.ranks)):
+            self.trend = None
+            return episodes
+        self.trend, remainder = (*trend,), copy(episodes)
+        remainder.returns = episodes.returns - trend.at(episodes)
+        return remainder
+
+    def _common_returns(self, episodes: Episodes, common: th.Tensor | None) -> th.Tensor | None:
+        """The returns that these episodes share up to rounding, with each other and with ``common``, if they do.
 
         They are listed by step index, and the last also stands for all later steps.
         """
-        common = self.common_returns
         if common is None:
             shortest = episodes.lengths.argmin()
             own = episodes.returns[episodes.first_steps[shortest] : episodes.last_steps[shortest] + 1]

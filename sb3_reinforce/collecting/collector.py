@@ -6,6 +6,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce.collecting import memory, random_states
+from sb3_reinforce.collecting.drivers import InProcessDriver
 from sb3_reinforce.collecting.env_checks import MaskReader, warn_of_unshared_starts
 from sb3_reinforce.collecting.gymnasium_adapter import has_reset_steps
 from sb3_reinforce.collecting.history import Report
@@ -13,7 +14,7 @@ from sb3_reinforce.collecting.loop import Loop, StepHook
 from sb3_reinforce.collecting.plan import Plan
 from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
-from sb3_reinforce.collecting.stepping import has_reliable_reset, make_stepper
+from sb3_reinforce.collecting.stepping import WaitingStepper, has_reliable_reset, make_stepper
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import map_arrays
 from sb3_reinforce.options import Options
@@ -43,6 +44,11 @@ class Collector:
         self.n_steps = 0  # taken in the last batch, whether learned from or not
         self._played: list[tuple[int, int]] | None = None
         self._lstm_states: dict[Actor, Any] = {}  # of the episodes that run on into the next batch
+
+    @property
+    def idle_envs_are_free(self) -> bool:
+        """Whether the envs run one after another, and those that play no episode are not stepped."""
+        return isinstance(self.stepper, WaitingStepper) and isinstance(self.stepper.driver, InProcessDriver)
 
     def resume(self) -> None:
         """Training goes on after a pause, in which other code may have used the envs without leaving a trace."""
@@ -109,6 +115,7 @@ class Collector:
 
     def _finish(self, recording: Recording, actor: Actor, options: Options) -> Episodes:
         episodes, finals = recording.finish(by_group=self.shares_starts)
+        assert options.gamma is not None
         episodes.gamma, episodes.estimator = options.gamma, options.estimator
         if options.bootstrap_truncated:
             episodes.final_values = np.zeros(episodes.n_episodes)

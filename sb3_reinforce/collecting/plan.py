@@ -1,6 +1,8 @@
 """Which episodes a batch consists of. That is settled before each one starts, so its length cannot matter."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 
@@ -9,6 +11,9 @@ from sb3_reinforce.baselines.fitted import FittedBaseline
 from sb3_reinforce.collecting.history import History
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.options import Options
+
+MIN_ENVS_AT_ONCE = 16  # so many share the cost of a call to the policy
+FEW_UPDATES, SHORT_RUN = 10, 20_000  # a run of fewer steps than that is taken for a trial, and gets no warning
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,36 @@ class Plan:
         return n_steps if self.options.average_over == "steps" else self.expected_episodes or n_episodes
 
 
+def with_default_batch(
+    options: Options, n_steps: int, history: History, n_envs: int, ranks: Ranks, take_turns: bool
+) -> Options:
+    """Unless they set a size, options for about this many steps in total.
+
+    Each env plays at least one episode. With very many envs that would be far more, so if leaving some idle costs
+    nothing, they ``take_turns``.
+    """
+    if options.n_steps:
+        return options
+    n_episodes = max(history.episodes_in(n_steps), MIN_ENVS_AT_ONCE * ranks.count)
+    if take_turns and not options.n_episodes and n_episodes < n_envs * ranks.count:
+        options = replace(options, n_episodes=n_episodes)
+    return replace(options, n_steps=ceil(n_steps / (n_envs * ranks.count)))
+
+
+def warn_of_few_updates(total_steps: int, batch_steps: float) -> bool:
+    """True if it has warned."""
+    n_updates = ceil(total_steps / batch_steps)
+    if total_steps <= SHORT_RUN or n_updates >= FEW_UPDATES:
+        return False
+    warnings.warn(
+        f"A batch has about {batch_steps:,.0f} steps, so {total_steps:,.0f} steps allow only {n_updates} "
+        f"update{'s' * (n_updates > 1)}, where most tasks need a hundred or more. Each env plays whole episodes for "
+        "each batch. Train for longer, use fewer envs, or lower any n_steps or n_episodes that you have set.",
+        stacklevel=3,
+    )
+    return True
+
+
 def plan_batch(
     options: Options, baseline: Baseline, history: History, n_envs: int, ranks: Ranks, rng: np.random.Generator
 ) -> Plan:
@@ -48,6 +83,7 @@ def plan_batch(
     Under ``n_steps`` the number of episodes depends on their lengths, so dividing by it, or comparing each episode
     with the others, would bias the gradient. Both use the number that earlier batches predict instead.
     """
+    assert options.n_steps is not None
     n_steps, length, size = options.n_steps, history.typical_length or 1, baseline.group_size or 1
     expected_steps = options.n_episodes * length / ranks.count if options.n_episodes else max(n_steps, length) * n_envs
     if options.n_episodes or baseline.group_size:

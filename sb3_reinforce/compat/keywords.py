@@ -8,6 +8,8 @@ import torch as th
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_reinforce import argument_checks as check
+from sb3_reinforce.options import KL_RULES, sets_optimizer
+from sb3_reinforce.policies.named import is_stock
 
 # Each with the values that describe what REINFORCE does anyway, and so need no warning.
 PPO_AND_A2C_KEYWORDS: dict[str, tuple[Any, ...]] = {
@@ -30,11 +32,11 @@ def apply_to_settings(settings: Mapping[str, Any], given: Mapping[str, Any]) -> 
     """The settings, with those of the given keywords that have a meaning here. One warning names the others."""
     settings = dict(settings)
     keywords = {name: value for name, value in given.items() if name in PPO_AND_A2C_KEYWORDS}
-    if settings["update"] == "natural" and keywords.get("target_kl") is not None:
+    if keywords.get("target_kl") is not None and _takes_kl_steps(settings, keywords):
         check.mapping("update_kwargs", settings["update_kwargs"])
         settings["update_kwargs"] = {**(settings["update_kwargs"] or {}), "target_kl": keywords.pop("target_kl")}
     check.flag("use_rms_prop", keywords.get("use_rms_prop", False))
-    if settings["update"] == "gradient" and keywords.pop("use_rms_prop", False):
+    if settings["update"] in (None, "gradient") and keywords.pop("use_rms_prop", False):
         optimizer_kwargs = {"alpha": 0.99, "eps": keywords.pop("rms_prop_eps", 1e-5)}
         if "optimizer_class" not in (policy_kwargs := settings["policy_kwargs"] or {}):
             optimizer = {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": optimizer_kwargs}
@@ -46,3 +48,12 @@ def apply_to_settings(settings: Mapping[str, Any], given: Mapping[str, Any]) -> 
             stacklevel=3,
         )
     return settings
+
+
+def _takes_kl_steps(settings: Mapping[str, Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether that is certain before the policy is built. A class of the user's may turn out to need its optimizer."""
+    if settings["update"] is not None:
+        return settings["update"] in KL_RULES
+    policy = settings.get("policy_class") or settings["policy"]
+    uses_optimizer = sets_optimizer(settings["policy_kwargs"]) or keywords.get("use_rms_prop")
+    return (isinstance(policy, str) or is_stock(policy)) and settings["learning_rate"] is None and not uses_optimizer

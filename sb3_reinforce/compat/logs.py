@@ -38,6 +38,7 @@ def record_update(
     _, std = inputs.ranks.mean_and_std(returns)
     for name, value in values.items():
         logger.record(f"train/{name}", value)
+    logger.record("train/gamma", inputs.loss.episodes.gamma)
     logger.record("train/entropy_loss", -values["entropy"])
     logger.record("train/value_loss", bias**2 + error**2)
     logger.record("train/explained_variance", 1 - (error / std) ** 2 if std else np.nan)

@@ -54,4 +54,9 @@ def upgrade_state(state: dict[str, Any], format_version: int) -> dict[str, Any]:
             state["baseline"] |= {"varied": state["baseline"]["weight"] > 0, "common_returns": None}
         state["history"] = {"typical_length": state.pop("typical_length", 0.0), "played": [], "random_states": []}
         state.setdefault("n_batches", 0)
+    if format_version <= 2:
+        for baseline in (state["baseline"], state["critic"] or {}):
+            if "varied" in baseline:
+                baseline |= {"n_alike": 0, "trend": None}
+        state |= {"experience": {}, "input_statistics": None, "as_built": None, "update_rule": None}
     return state

@@ -23,7 +23,7 @@ from sb3_reinforce.compat import migrations
 from sb3_reinforce.compat.saving import OUR_OPTIMIZER
 from sb3_reinforce.options import OPTION_NAMES, without_optimizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "reinforce.json"
 STATE = "reinforce.pt"  # SB3 takes every *.pth for one of the model's modules
 SECONDS_TO_WAIT = 60
@@ -48,10 +48,13 @@ class Checkpoint:
     state: dict[str, Any] | None  # what else an exact resume needs; None if another algorithm wrote the file
 
 
-def write(location: Location, checkpoint: Checkpoint) -> None:
+def write(location: Location, checkpoint: Checkpoint, gamma: float) -> None:
+    """Other algorithms need a number for ``gamma``, so they get this one where ours is left open."""
     # NumPy's scalars become Python's, so that they are saved as JSON and not pickled.
     data = {name: item.item() if isinstance(item, np.generic) else item for name, item in checkpoint.settings.items()}
     options = json.loads(data_to_json({name: data.pop(name) for name in list(data) if name in OUR_OPTIONS}))
+    if data.get("gamma", gamma) is None:
+        options["gamma"], data["gamma"] = None, gamma
     optimizer = dict(checkpoint.parameters["policy.optimizer"])
     state = {**(checkpoint.state or {}), "optimizer": optimizer.pop(OUR_OPTIMIZER)}
     content = io.BytesIO()

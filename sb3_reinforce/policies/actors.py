@@ -19,6 +19,7 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key, map_arrays, take
 from sb3_reinforce.policies import distributions
 from sb3_reinforce.policies.named import is_stock
+from sb3_reinforce.policies.units import Units
 
 MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
 MAX_CHUNK_NUMBERS = 2**22  # in a chunk's inputs and outputs together: 148 Atari frame stacks
@@ -57,6 +58,7 @@ class Actor:
     def __init__(self, policy: Any) -> None:
         self.policy = policy
         self.device = policy.device
+        self.units = Units(policy)
         self.masked = isinstance(policy, MaskableActorCriticPolicy)
         n_inputs = sum(int(spaces.flatdim(space)) for space in by_key(policy.observation_space).values())
         self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step

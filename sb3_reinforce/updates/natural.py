@@ -15,8 +15,9 @@ from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import MAX_CHUNK_NUMBERS, Actor, Chunk
 from sb3_reinforce.policies.distributions import Factors, factors, kl_divergence
+from sb3_reinforce.policies.units import Coordinates
 from sb3_reinforce.policies.vectors import flat_gradient, flatten, unflatten
-from sb3_reinforce.updates.base import UpdateInputs
+from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 
 Product = Callable[[th.Tensor], th.Tensor]
 Evaluation = tuple[Factors, th.Tensor, th.Tensor | float]  # a chunk's distributions, log-probabilities and entropies
@@ -26,7 +27,7 @@ _CHOOSING_KERNEL = threading.Lock()
 
 
 @dataclass
-class NaturalUpdate:
+class NaturalUpdate(UpdateRule):
     """A step along F^-1 g, for the Fisher matrix F, shortened until it keeps to the KL and lowers the loss.
 
     :param target_kl: The mean KL per step between the old and the new policy; a number or a schedule.
@@ -43,38 +44,57 @@ class NaturalUpdate:
     min_std: float = 1e-6
 
     def __post_init__(self) -> None:
-        check.schedule("target_kl", self.target_kl)
+        if self.target_kl is not type(self).target_kl:
+            check.schedule("target_kl", self.target_kl)
         check.positive("damping", self.damping)
         check.count("cg_iterations", self.cg_iterations)
         check.count("fisher_steps", self.fisher_steps)
         check.positive("min_std", self.min_std)
 
     def step(self, inputs: UpdateInputs) -> dict[str, float]:
-        target_kl = FloatSchedule(self.target_kl)(inputs.progress_remaining)
-        if not inputs.gradient.any() or target_kl <= 0:
-            return {"kl": 0.0}
         actor, episodes, ranks = inputs.actor, inputs.loss.episodes, inputs.ranks
+        coordinates, parameters = self.coordinates(inputs), actor.parameters
+        gradient = coordinates.standard_gradient(inputs.gradient, parameters)
+        if not gradient.any():
+            return {"kl": 0.0}
         (n_steps,) = ranks.total(episodes.n_steps)
         rows = np.flatnonzero(actor.sampling_keys(episodes, ranks) < self.fisher_steps / n_steps)
         fisher = fisher_product(actor, episodes, rows, ranks)
 
-        downhill = -inputs.gradient / inputs.gradient.abs().max()  # only its direction matters
-        direction = conjugate_gradient(lambda v: fisher(v) + self.damping * v, downhill, self.cg_iterations)
+        def damped_fisher(vector: th.Tensor) -> th.Tensor:
+            product = fisher(coordinates.real_change(vector, parameters))
+            return coordinates.standard_gradient(product, parameters) + self.damping * vector
+
+        largest = gradient.abs().max().item()
+        downhill = -gradient / largest  # so that the solver's squares cannot overflow
+        direction = conjugate_gradient(damped_fisher, downhill, self.cg_iterations)
         # A step x has a KL of about x (F + damping) x / 2. For the direction, that is direction . downhill / 2.
-        kl_of_direction = direction @ downhill / 2
-        if not kl_of_direction.isfinite():
+        kl_of_direction = (direction @ downhill).item() / 2
+        if not np.isfinite(kl_of_direction):
             raise ValueError("The natural gradient is not finite; the weights are unchanged. Try more damping.")
         if kl_of_direction <= 0:  # rounding errors have left no direction that leads downhill
             return {"kl": 0.0}
-        change = self._keeping_min_std(actor, direction * th.sqrt(target_kl / kl_of_direction))
-        return {"kl": line_search(inputs, change, target_kl, n_steps)}
+        target_kl = self.kl_for(inputs, largest * kl_of_direction**0.5, n_steps)
+        if target_kl <= 0:
+            return {"kl": 0.0}
+        change = coordinates.real_change(direction * (target_kl / kl_of_direction) ** 0.5, parameters)
+        return {"kl": line_search(inputs, self._keeping_min_std(actor, coordinates, change), target_kl, n_steps)}
+
+    def coordinates(self, inputs: UpdateInputs) -> Coordinates:
+        """They matter because of the damping, and because the solver stops early."""
+        return Coordinates()
+
+    def kl_for(self, inputs: UpdateInputs, gradient_size: float, n_steps: float) -> float:
+        """The KL to aim at, for a batch of this many steps whose gradient has this size in the Fisher metric."""
+        return FloatSchedule(self.target_kl)(inputs.progress_remaining)
 
     @th.no_grad()
-    def _keeping_min_std(self, actor: Actor, change: th.Tensor) -> th.Tensor:
-        parameters = actor.parameters
+    def _keeping_min_std(self, actor: Actor, coordinates: Coordinates, change: th.Tensor) -> th.Tensor:
+        parameters, bounds = actor.parameters, coordinates.action_range
+        log_unit = bounds.half_width.log() if bounds and not actor.uses_sde else 0
         for parameter, part in zip(parameters, unflatten(change, parameters), strict=True):
             if parameter is getattr(actor.policy, "log_std", None):
-                part.clamp_(min=(np.log(self.min_std) - parameter).clamp(max=0))
+                part.clamp_(min=(np.log(self.min_std) + log_unit - parameter).clamp(max=0))
         return change
 
 

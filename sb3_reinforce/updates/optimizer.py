@@ -1,4 +1,4 @@
-"""The default rule: one step of the policy's torch optimizer."""
+"""One step of the policy's torch optimizer."""
 
 import inspect
 import warnings
@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_reinforce.policies.vectors import unflatten
-from sb3_reinforce.updates.base import UpdateInputs
+from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 
 # Adam ignores the scale of the reward as long as its epsilon is far below every real gradient.
 ADAM_EPSILON = 1e-16
@@ -25,7 +25,7 @@ LIBRARY_DEFAULTS = (
 
 
 @dataclass
-class OptimizerUpdate:
+class OptimizerUpdate(UpdateRule):
     def step(self, inputs: UpdateInputs) -> dict[str, float]:
         if 0 < np.abs(inputs.loss.episodes.returns).max() < SMALLEST_RETURN:
             warnings.warn(
@@ -58,13 +58,22 @@ def _is_contiguous(optimizer: th.optim.Optimizer, parameter: th.nn.Parameter) ->
     return all(tensor.is_contiguous() for tensor in (parameter, *state) if isinstance(tensor, th.Tensor))
 
 
+def is_sb3s_default(optimizer: th.optim.Optimizer) -> bool:
+    """Whether it is the Adam that SB3 builds when nobody chooses otherwise."""
+    return type(optimizer) is th.optim.Adam and _is_library_default(optimizer.defaults["eps"])
+
+
+def _is_library_default(eps: float) -> bool:
+    """An eps that someone wrote is another object than a library's default, even where the two are equal."""
+    return any(eps is default for default in LIBRARY_DEFAULTS)
+
+
 def tune_adam(optimizer: th.optim.Optimizer, given: dict) -> None:
     """Fill in the settings of Adam that neither the user, in ``given``, nor the policy's class has chosen."""
     if type(optimizer) is not th.optim.Adam:
         return
     eps = optimizer.defaults["eps"]
-    # An eps that someone wrote is another object than a library's default, even where the two are equal.
-    eps_is_default = "eps" not in given and any(eps is default for default in LIBRARY_DEFAULTS)
+    eps_is_default = "eps" not in given and _is_library_default(eps)
     for group in optimizer.param_groups:
         if eps_is_default and group["eps"] == eps:
             group["eps"] = ADAM_EPSILON

@@ -7,11 +7,11 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.policies.vectors import unflatten
-from sb3_reinforce.updates.base import UpdateInputs
+from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 
 
 @dataclass
-class WilliamsUpdate:
+class WilliamsUpdate(UpdateRule):
     """A plain gradient step. For a Gaussian's mu and sigma, the learning rate is multiplied by sigma^2.
 
     :param min_std: Sigma is kept at or above this.

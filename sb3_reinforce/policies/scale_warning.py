@@ -1,0 +1,58 @@
+"""Warns of observations and actions on a scale at which a new network cannot learn, where nothing corrects that."""
+
+import warnings
+from contextlib import ExitStack
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.policies.actors import Actor
+
+LARGEST_INPUT, SMALLEST_INPUT = 100, 1e-4  # mean absolute values
+FURTHEST_BOUND, NARROWEST_BOUNDS = 20, 0.01  # in sigmas
+OR_THE_DEFAULTS = (
+    "Or use a named policy with SB3's extractor, and leave update, learning_rate, use_sde and the optimizer at their "
+    "defaults, which work in any units."
+)
+
+
+@th.no_grad()
+def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes) -> None:
+    """This looks at what reaches the layers, because an extractor may do its own scaling."""
+    sizes: list[float] = []
+
+    def record(_: nn.Module, inputs: tuple) -> None:
+        if inputs and isinstance(inputs[0], th.Tensor) and inputs[0].numel():
+            sizes.append(inputs[0].abs().flatten(0, max(0, inputs[0].ndim - 2)).mean(0).max().item())
+
+    with ExitStack() as hooks:
+        for module in actor.policy.modules():
+            if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.LSTM, nn.GRU):
+                hooks.enter_context(module.register_forward_pre_hook(record))
+        chunk = next(actor.chunks(episodes))
+        chunk.log_probs(actor.distribution(chunk))
+    if sizes and (max(sizes) > LARGEST_INPUT or 0 < sizes[0] < SMALLEST_INPUT):
+        warnings.warn(
+            f"The policy's layers get inputs as {'large' if max(sizes) > LARGEST_INPUT else 'small'} as "
+            f"{max(sizes) if max(sizes) > LARGEST_INPUT else sizes[0]:.2g}, and need sizes near 1 to learn. "
+            f"Wrap the env in VecNormalize. {OR_THE_DEFAULTS}",
+            stacklevel=1,
+        )
+
+
+@th.no_grad()
+def warn_of_badly_scaled_actions(actor: Actor) -> None:
+    policy, bounds = actor.policy, actor.units.action_range
+    if bounds is None or getattr(policy, "log_std", np.empty(0)).shape != bounds.middle.shape:
+        return
+    sigma, mean = policy.log_std.exp(), policy.action_net.bias
+    furthest = (bounds.middle - (0 if mean is None else mean)).abs() + bounds.half_width
+    # A small sigma that the user chose is no sign of bad units, so this counts it as at least 1.
+    if (furthest > FURTHEST_BOUND * sigma.clamp(min=1)).any() or (bounds.half_width < NARROWEST_BOUNDS * sigma).any():
+        warnings.warn(
+            f"The policy starts with a sigma of {sigma.mean().item():.2g}, which will not explore the actions in "
+            f"{policy.action_space}. Wrap the env in gymnasium.wrappers.RescaleAction(env, -1, 1). {OR_THE_DEFAULTS}",
+            stacklevel=1,
+        )

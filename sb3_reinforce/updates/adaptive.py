@@ -1,0 +1,36 @@
+"""The default rule: a natural step that needs no tuning."""
+
+from dataclasses import dataclass, field
+
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_reinforce.policies.units import Coordinates
+from sb3_reinforce.updates.base import UpdateInputs
+from sb3_reinforce.updates.natural import NaturalUpdate
+
+DECAY = 0.9  # the weight that earlier batches keep in the typical size of the gradient
+
+
+@dataclass
+class AdaptiveUpdate(NaturalUpdate):
+    """A natural step for the standardised weights. Unless ``target_kl`` is given, the step chooses its own KL.
+
+    ``min_std`` is in half-widths of the action's bounds.
+    """
+
+    target_kl: float | Schedule | None = None  # type: ignore[assignment]
+    fisher_steps: int = 512
+    min_std: float = 1e-3
+    memory: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "weight": 0.0}, init=False)
+
+    def coordinates(self, inputs: UpdateInputs) -> Coordinates:
+        return inputs.actor.units
+
+    def kl_for(self, inputs: UpdateInputs, gradient_size: float, n_steps: float) -> float:
+        if self.target_kl is not None:
+            return super().kl_for(inputs, gradient_size, n_steps)
+        # A batch with less to say than usual takes a shorter step. At full length, noise would undo a good policy.
+        size = gradient_size * inputs.loss.divisor / n_steps**0.5
+        self.memory = {"total": DECAY * self.memory["total"] + size, "weight": DECAY * self.memory["weight"] + 1}
+        typical = self.memory["total"] / self.memory["weight"]
+        return inputs.experience.target_kl(n_steps) * min(1, size / typical) ** 2
