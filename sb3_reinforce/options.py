@@ -42,7 +42,7 @@ class Options:
         optional = {"learning_rate": check.schedule, "n_steps": check.count, "n_episodes": check.count}
         for name, check_value in {**optional, "gamma": check.fraction}.items():
             if vars(self)[name] is not None:
-                check_value(name, vars(self)[name])  # type: ignore[operator]
+                check_value(name, vars(self)[name])
         check.choice("estimator", self.estimator, ESTIMATORS)
         check_baseline(self.baseline)
         check.choice("update", self.update, (*UPDATES, None))

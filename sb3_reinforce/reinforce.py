@@ -64,7 +64,7 @@ from sb3_reinforce.policies.running_statistics import updating_running_statistic
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import UpdateInputs, UpdateRule
-from sb3_reinforce.updates.optimizer import is_sb3s_default, tune_adam
+from sb3_reinforce.updates.optimizer import needs_optimizer, tune_adam
 
 Self = TypeVar("Self", bound="REINFORCE")
 
@@ -118,7 +118,7 @@ class REINFORCE(OnPolicyAlgorithm):
     fitted_baseline: Baseline
     _history: History
     _experience = Experience()
-    _as_built: list[int] | None  # the checksums of the new policy's weights, until its first update
+    _as_built: dict[str, int] | None  # the checksums of the new policy's weights, until its first update
     _default_parts: tuple[Any, ...] = ()  # SB3's own optimizer and schedule, unless the user has chosen others
     _resuming: bool  # True from load() until training goes on
     _weight_watch: WeightWatch | None = None  # while any rank has a callback
@@ -257,6 +257,9 @@ class REINFORCE(OnPolicyAlgorithm):
         with self._watching_for_resets(env, callback):
             callback.on_rollout_start()
         self._obey_a_replaced_optimizer()
+        if self._as_built and self.update == "adaptive":
+            new = new_weights.untouched(self.policy, self._as_built)
+            new_weights.start_neutral(self.actor.units, new, keep_sigma="log_std_init" in self.policy_kwargs)
         self._sync_ranks_and_record_weights()
 
         # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
@@ -346,12 +349,13 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _adapt_to_units(self, episodes: Episodes) -> None:
         """Take in the batch's observations, and fit a new network to them. No action's probability changes."""
-        units, as_built, self._as_built = self.actor.units, self._as_built, None
-        is_new, standardized = as_built is not None and as_built == new_weights.checksums(self.policy), False
+        units, standardized = self.actor.units, False
+        new, self._as_built = new_weights.untouched(self.policy, self._as_built) if self._as_built else set(), None
         if self.update == "adaptive":
             units.observe(episodes.observations, self._ranks)
-            standardized = as_built is not None and new_weights.standardize_first_layers(units, as_built)
-        if is_new and self.rank == 0:
+            standardized = bool(new) and new_weights.standardize_first_layers(units, new)
+        # Biases start at zero in any network, so only a matrix tells a new network from a loaded one.
+        if self.rank == 0 and any(parameter.ndim > 1 for parameter in new):
             scale_warning.warn_of_badly_scaled_actions(self.actor)
             if not standardized:
                 scale_warning.warn_of_badly_scaled_inputs(self.actor, episodes)
@@ -517,9 +521,10 @@ class REINFORCE(OnPolicyAlgorithm):
         actor = self.actor if same_policy else make_actor(policy)
         baseline = self.fitted_baseline if same_baseline else make_baseline(options.baseline, options.baseline_kwargs)
         options.check_combinations(baseline, actor, "optimizer_class" in self.policy_kwargs, self._ranks.count)
-        # A policy that hides its distribution has no KL to measure, which leaves only its optimizer.
-        chose_optimizer = sets_optimizer(self.policy_kwargs) or not is_sb3s_default(policy.optimizer)
-        own_optimizer = not self._default_parts if same_policy else chose_optimizer or actor.hides_distribution
+        if same_policy:
+            own_optimizer = not self._default_parts
+        else:
+            own_optimizer = sets_optimizer(self.policy_kwargs) or needs_optimizer(actor)
         rule = make_update_rule(options.rule_name(own_optimizer), options.update_kwargs)
 
         if same_policy and type(rule) is type(self._update_rule):
@@ -565,8 +570,6 @@ class REINFORCE(OnPolicyAlgorithm):
         small = self._auto_device and numpy_sampler.supports(policy)
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
         self.policy = policy.to(self.device)
-        if self.update == "adaptive":
-            new_weights.start_neutral(self.actor.units, keep_sigma="log_std_init" in self.policy_kwargs)
         self._as_built = new_weights.checksums(self.policy)
         buffer_class: Any = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
         self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma)

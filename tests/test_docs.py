@@ -73,7 +73,7 @@ def test_the_tests_that_the_manual_names_exist():
     assert named and [name for name in named if f"def {name}(" not in sources] == []
 
 
-@pytest.mark.parametrize("update", ["gradient", "natural"])
+@pytest.mark.parametrize("update", ["adaptive", "gradient"])
 def test_every_logged_metric_is_explained(update):
     model = REINFORCE("MlpPolicy", "Pendulum-v1", n_steps=1, update=update).learn(1, log_interval=None)
     assert [key for key in model.logger.name_to_value if f"{key.split('/')[1]}`" not in PAGES["logging"]] == []

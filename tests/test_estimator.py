@@ -119,8 +119,10 @@ def test_degenerate_batches_give_finite_weights(baseline, normalize, rewards, n_
 @pytest.mark.parametrize("baseline", [name for name in BASELINES if name is not None])
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("reward", [0, 0.1, -1e6])
-def test_equal_returns_leave_the_policy_as_it_is(baseline, normalize, reward):
-    model = REINFORCE("MlpPolicy", Scripted([reward]), n_steps=7, baseline=baseline, normalize_advantage=normalize)
+@pytest.mark.parametrize("update", ["adaptive", "gradient"])
+def test_equal_returns_leave_the_policy_as_it_is(baseline, normalize, reward, update):
+    options = {"n_steps": 7, "baseline": baseline, "normalize_advantage": normalize, "update": update}
+    model = shake(REINFORCE("MlpPolicy", Scripted([reward]), **options))
     before = flat(model.actor.parameters)
     assert_array_equal(flat(model.learn(28).actor.parameters), before)
 

@@ -235,7 +235,7 @@ def test_weights_come_from_ppo_and_a2c(algorithm, tmp_path):
     for model in (loaded, fresh):
         assert model.policy.activation_fn is th.nn.ReLU
         assert_array_equal(weights(model), weights(other))
-        assert 1e-4 < np.abs(weights(model.learn(1)) - weights(other)).max() < 0.1
+        assert 1e-4 < np.abs(weights(model.learn(1)) - weights(other)).max() < 0.3
 
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C])

@@ -32,7 +32,7 @@ def two_threads():
     ],
 )
 def test_only_updates_known_to_be_small_give_up_threads(options, expected, two_threads):
-    model = REINFORCE("MlpPolicy", Noise(), n_steps=200, **options)
+    model = REINFORCE("MlpPolicy", Noise(), n_steps=200, update="gradient", **options)
     in_updates, in_callbacks = set(), set()
     model.policy.optimizer.register_step_pre_hook(lambda *_: in_updates.add(th.get_num_threads()))
     model.learn(300, Hooks(*[lambda _: in_callbacks.add(th.get_num_threads())] * 3))

@@ -56,8 +56,9 @@ class FittedBaseline(Baseline):
         self.n_alike = 0 if self.common_returns is None else self.n_alike + sum(self.ranks.gather(episodes.n_episodes))
 
     def _without_trend(self, episodes: Episodes) -> Episodes:
-        is_first = not self.varied and self.common_returns is None
-        trend = Trend.of(episodes, self.ranks) if is_first and self.removes_trend else self.trend and Trend(*self.trend)
+        trend = self.trend and Trend(*self.trend)
+        if self.removes_trend and not self.varied and self.common_returns is None:  # the first batch
+            trend = Trend.of(episodes, self.ranks)
         if not (trend and trend.holds_for(episodes, self.ranks)):
             self.trend = None
             return episodes

@@ -21,7 +21,9 @@ class Trend(NamedTuple):
     offset: float  # the trend is shifted to start at 0, so that a critic still predicts values of the right size
 
     @classmethod
-    def of(cls, episodes: Episodes, ranks: Ranks) -> "Trend":
+    def of(cls, episodes: Episodes, ranks: Ranks) -> "Trend | None":
+        if sum(ranks.gather(episodes.n_episodes)) == 1:
+            return None  # one episode is no sign of a fixed length
         trend = cls(float(ranks.mean_and_std(episodes.rewards)[0]), ranks.gather(int(episodes.lengths[0]))[0], 0.0)
         return trend._replace(offset=float(trend.at(episodes)[0]))
 

@@ -12,42 +12,46 @@ from sb3_reinforce.policies.units import Units
 INITIAL_SIGMA = 0.6  # in half-widths of the action's bounds
 
 
+def checksums(policy: Any) -> dict[str, int]:
+    """By which to tell later which of a policy's parameters are still as it was built."""
+    return {
+        name: zlib.crc32(np.ascontiguousarray(parameter.detach().cpu().double()).data)
+        for name, parameter in policy.named_parameters()
+    }
+
+
+def untouched(policy: Any, as_built: dict[str, int]) -> set[th.nn.Parameter]:
+    """The trainable parameters that nobody has changed."""
+    now = checksums(policy)
+    return {p for name, p in policy.named_parameters() if p.requires_grad and now[name] == as_built.get(name)}
+
+
 @th.no_grad()
-def start_neutral(units: Units, keep_sigma: bool) -> None:
-    """Make a policy that has just been built uniform, or a Gaussian around the middle of its bounds.
+def start_neutral(units: Units, new: set[th.nn.Parameter], keep_sigma: bool) -> None:
+    """Make a new policy uniform, or a Gaussian around the middle of its bounds.
 
     It then ignores its observations, so its first layer can be fitted to the first batch without changing it.
     """
     policy = units.policy
-    if not is_stock(type(policy)):
+    if not is_stock(type(policy)) or getattr(policy.action_net, "weight", None) not in new:
         return
     policy.action_net.weight.zero_()
-    policy.action_net.bias.zero_()
-    if bounds := units.action_range:
-        policy.action_net.bias.copy_(bounds.middle)
-        if not keep_sigma and policy.log_std.shape[-1] == len(bounds.middle):
-            policy.log_std.add_((INITIAL_SIGMA * bounds.half_width).log())
-
-
-def checksums(policy: Any) -> list[int]:
-    """By which to tell later which of the policy's weights are still those that it was built with."""
-    return [_checksum(parameter) for parameter in policy.parameters()]
+    bounds = units.action_range
+    if policy.action_net.bias in new:
+        policy.action_net.bias[:] = bounds.middle if bounds else 0
+    if bounds and policy.log_std in new and not keep_sigma and policy.log_std.shape[-1] == len(bounds.middle):
+        policy.log_std.add_((INITIAL_SIGMA * bounds.half_width).log())
 
 
 @th.no_grad()
-def standardize_first_layers(units: Units, as_built: list[int]) -> bool:
-    """Let the first layers read standardised inputs, if they are new and that changes no action. True if they do."""
-    policy = units.policy
-    if policy.action_net.weight.any() or getattr(policy, "use_sde", False):  # gSDE's sigma reads the hidden layer
+def standardize_first_layers(units: Units, new: set[th.nn.Parameter]) -> bool:
+    """Let the new first layers read standardised inputs, if that changes no action. True if the actor's now does."""
+    policy, layers = units.policy, units.first_layers
+    # Under gSDE, sigma reads the hidden layer even while the mean does not.
+    if not layers or policy.action_net.weight.any() or getattr(policy, "use_sde", False):
         return False
-    layers = units.first_layers
-    new = [layer for layer in layers if all(p.requires_grad and _checksum(p) in as_built for p in layer)]
-    for weight, bias in new:
+    for weight, bias in filter(new.issuperset, layers):
         # An input that has not varied yet counts as 1. With zeros alone, no gradient would reach any layer.
-        bias += weight[:, units.gain == 0].sum(1)
-        bias -= weight.mul_(units.gain) @ units.centre
-    return bool(layers) and (layers[0].weight is policy.action_net.weight or any(layers[0] is layer for layer in new))
-
-
-def _checksum(parameter: th.Tensor) -> int:
-    return zlib.crc32(np.ascontiguousarray(parameter.detach().double().cpu()).data)
+        bias.add_(weight[:, units.gain == 0].sum(1))
+        bias.sub_(weight.mul_(units.gain) @ units.centre)
+    return layers[0].weight is policy.action_net.weight or new.issuperset(layers[0])

@@ -44,6 +44,10 @@ def updating_running_statistics(actor: Actor, episodes: Episodes, ranks: Ranks) 
             buffer.copy_(ranks.broadcast(buffer.cpu()))
 
 
+def has_batch_norm(policy: Any) -> bool:
+    return any(isinstance(module, _NormBase) and module.track_running_stats for module in policy.modules())
+
+
 class _Normalization:
     """The update of one BatchNorm or InstanceNorm layer, from its inputs before and after the step.
 

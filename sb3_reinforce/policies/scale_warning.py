@@ -9,6 +9,7 @@ from torch import nn
 
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import Actor
+from sb3_reinforce.policies.running_statistics import has_batch_norm
 
 LARGEST_INPUT, SMALLEST_INPUT = 100, 1e-4  # mean absolute values
 FURTHEST_BOUND, NARROWEST_BOUNDS = 20, 0.01  # in sigmas
@@ -21,6 +22,8 @@ OR_THE_DEFAULTS = (
 @th.no_grad()
 def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes) -> None:
     """This looks at what reaches the layers, because an extractor may do its own scaling."""
+    if has_batch_norm(actor.policy):  # it has not seen any data yet
+        return
     sizes: list[float] = []
 
     def record(_: nn.Module, inputs: tuple) -> None:

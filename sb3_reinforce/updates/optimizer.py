@@ -10,6 +10,8 @@ from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import update_learning_rate
 
+from sb3_reinforce.policies.actors import Actor
+from sb3_reinforce.policies.running_statistics import has_batch_norm
 from sb3_reinforce.policies.vectors import unflatten
 from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 
@@ -58,9 +60,14 @@ def _is_contiguous(optimizer: th.optim.Optimizer, parameter: th.nn.Parameter) ->
     return all(tensor.is_contiguous() for tensor in (parameter, *state) if isinstance(tensor, th.Tensor))
 
 
-def is_sb3s_default(optimizer: th.optim.Optimizer) -> bool:
-    """Whether it is the Adam that SB3 builds when nobody chooses otherwise."""
-    return type(optimizer) is th.optim.Adam and _is_library_default(optimizer.defaults["eps"])
+def needs_optimizer(actor: Actor) -> bool:
+    """Whether the policy's class has chosen an optimizer, or the KL of a step cannot be measured.
+
+    That is so if the policy hides its distribution, or if BatchNorm changes it again after the step.
+    """
+    optimizer = actor.policy.optimizer
+    is_default = type(optimizer) is th.optim.Adam and _is_library_default(optimizer.defaults["eps"])
+    return not is_default or actor.hides_distribution or has_batch_norm(actor.policy)
 
 
 def _is_library_default(eps: float) -> bool:

@@ -19,7 +19,10 @@ def trained(**options):
 
 def test_a2cs_file_comes_without_its_rmsprop(tmp_path):
     A2C("MlpPolicy", Noise(), seed=0).save(tmp_path / "a2c")
-    loaded, fresh = REINFORCE.load(tmp_path / "a2c", Noise(), seed=0), REINFORCE("MlpPolicy", Noise(), seed=0)
+    loaded, fresh = (
+        REINFORCE.load(tmp_path / "a2c", Noise(), seed=0),
+        REINFORCE("MlpPolicy", Noise(), gamma=0.99, seed=0),
+    )
     fresh.set_parameters(tmp_path / "a2c.zip")
     assert type(loaded.policy.optimizer) is th.optim.Adam
     assert_array_equal(weights(loaded.learn(600)), weights(fresh.learn(600)))

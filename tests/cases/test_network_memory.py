@@ -83,7 +83,7 @@ def test_the_linear_baseline_encodes_a_chunk_of_observations_at_a_time(space):
 def test_wide_observations_are_reduced_as_in_earlier_releases():
     space = spaces.Dict(a=box(600), b=spaces.Discrete(700), c=spaces.MultiDiscrete([300, 900]))
     model = REINFORCE("MultiInputPolicy", Noise(space), policy_kwargs=TINY)
-    model.actor.chunk_steps = 7
+    model.actor.chunk_steps, model.fitted_baseline.removes_trend = 7, False
 
     def batch(seed):
         rng = np.random.default_rng(seed)

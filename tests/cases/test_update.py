@@ -183,7 +183,7 @@ def test_an_assigned_learning_rate_takes_effect():
 
 def test_rewards_too_small_for_adam_are_pointed_out():
     with pytest.warns(UserWarning, match="multiply them by a constant"):
-        REINFORCE("MlpPolicy", Bandit(lambda action: 1e-20 * action), n_steps=9, seed=0).learn(1)
+        REINFORCE("MlpPolicy", Bandit(lambda action: 1e-20 * action), n_steps=9, update="gradient", seed=0).learn(1)
 
 
 @pytest.mark.parametrize(
