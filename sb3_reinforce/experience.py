@@ -1,4 +1,4 @@
-"""What a run has seen of its rewards, and the discount, batch and step size that suit it by default.
+"""What a run has seen of its rewards, and the discount and the step size that suit it by default.
 
 These follow the steps that have been learned from, and not the progress of one call to ``learn``. So a run in many
 short calls is the same as one long run. They use earlier batches alone, which keeps the gradient unbiased.
@@ -14,8 +14,8 @@ from sb3_reinforce.episodes import Episodes
 
 FIRST_HORIZON, STEPS_PER_HORIZON = 12, 3_400  # 1 / (1 - gamma) starts here, and grows by 1 in this many steps
 SURVIVAL_HORIZON = 100  # for episodes whose length the policy decides
-BATCH_STEPS = 1_000
-FIRST_KL, STEPS_TO_HALVE_KL, LARGEST_KL = 0.03, 100_000, 0.1
+BATCH_STEPS = 2_000
+FIRST_KL, STEPS_TO_HALVE_KL, LARGEST_KL = 0.05, 100_000, 0.1
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,6 @@ class Experience:
     def gamma(self) -> float:
         """A short horizon has little noise, which suits a poor policy. A long one is true to the task."""
         return 1 - 1 / max(FIRST_HORIZON + self.n_steps / STEPS_PER_HORIZON, self.reward_horizon)
-
-    @property
-    def batch_steps(self) -> int:
-        """Over all envs and ranks."""
-        return BATCH_STEPS
 
     def target_kl(self, batch_steps: float) -> float:
         """It falls as the policy improves. A larger batch has less noise, and so can take a larger step."""

@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines import BASELINES, Baseline
-from sb3_reinforce.experience import Experience
+from sb3_reinforce.experience import BATCH_STEPS, Experience
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.returns import ESTIMATORS
 from sb3_reinforce.updates import UPDATES, UpdateRule
@@ -76,6 +76,11 @@ class Options:
         adapts = rule_name == "adaptive" and self.estimator == "reward_to_go" and not self.bootstrap_truncated
         return experience.gamma if adapts else GAMMA
 
+    @staticmethod
+    def batch_steps(rule_name: str) -> int:
+        """Over all envs and ranks, if the batch is left open. A natural step is longer, and needs more evidence."""
+        return BATCH_STEPS if rule_name in KL_RULES else OPTIMIZER_BATCH_STEPS
+
     def plain_values(self) -> dict[str, Any]:
         """The options other than schedules and custom baselines."""
 
@@ -123,7 +128,7 @@ class Options:
 
 
 DEFAULT_CHOICES = {"baseline": "linear", "update": None}
-LEARNING_RATE, GAMMA = 3e-3, 0.99  # where they are left open and do not adapt
+LEARNING_RATE, GAMMA, OPTIMIZER_BATCH_STEPS = 3e-3, 0.99, 512  # where they are left open and do not adapt
 KL_RULES = ("adaptive", "natural")
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 

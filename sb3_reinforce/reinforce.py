@@ -85,7 +85,7 @@ class REINFORCE(OnPolicyAlgorithm):
     :param env: An env id, a Gymnasium env, an SB3 ``VecEnv``, or a Gymnasium or EnvPool vector env.
     :param learning_rate: A number, or a function of the remaining progress (1 to 0). Giving one selects Adam.
     :param n_steps: Each env runs episodes until it has this many steps for the update; the last is finished.
-        By default the envs share about 1,000 steps.
+        By default the envs share 2,000 steps, or 512 under an optimizer.
     :param n_episodes: Exactly this many episodes per update, over all envs, in place of ``n_steps``.
     :param gamma: The discount. By default it suits the rewards, and grows during training.
     :param estimator: ``"reward_to_go"`` (G_t), ``"discounted"`` (gamma^t G_t) or ``"trajectory"`` (G_0).
@@ -366,7 +366,7 @@ class REINFORCE(OnPolicyAlgorithm):
         baseline, history, ranks = self.fitted_baseline, self._history, self._ranks
         options = replace(self.training_options, gamma=self.gamma, n_steps=n_steps or self.training_options.n_steps)
         take_turns = envs_take_turns and not baseline.group_size
-        options = with_default_batch(options, self._experience.batch_steps, history, self.n_envs, ranks, take_turns)
+        options = with_default_batch(options, Options.batch_steps(self.update), history, self.n_envs, ranks, take_turns)
         return plan_batch(options, baseline, history, self.n_envs, ranks, rng)
 
     def _collect_episodes(
@@ -464,7 +464,7 @@ class REINFORCE(OnPolicyAlgorithm):
     # Options, and the parts that are built from them
 
     learning_rate = option("learning_rate", lambda _: LEARNING_RATE)
-    n_steps = option("n_steps", lambda model: ceil(model._experience.batch_steps / model._n_envs_in_all))
+    n_steps = option("n_steps", lambda model: ceil(Options.batch_steps(model.update) / model._n_envs_in_all))
     n_episodes = option("n_episodes")
     gamma = option("gamma", lambda model: model._options.discount(model.update, model._experience))
     estimator = option("estimator")

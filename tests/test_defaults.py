@@ -13,7 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.experience import BATCH_STEPS, _kurtosis, _moments
-from tests.envs import Bandit, Noise, Scripted, Unknown, box
+from tests.envs import IMAGE, Bandit, Noise, Scripted, Unknown, box
 from tests.helpers import Hooks, flat, one_update, weights
 from tests.test_fixtures import FIXTURES, make_env
 
@@ -33,6 +33,7 @@ class OwnOptimizer(ActorCriticPolicy):
         ({"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1}}}, "gradient"),
         ({"use_rms_prop": True}, "gradient"),
         ({"policy": OwnOptimizer}, "gradient"),
+        ({"policy": "CnnPolicy", "env": Noise(IMAGE)}, "gradient"),
         ({"learning_rate": 0.1, "update": "williams"}, "williams"),
     ],
     ids=str,

@@ -113,7 +113,7 @@ def test_fitting_a_new_network_to_its_first_batch_leaves_that_batch_on_policy():
     model.learn(1, Hooks(rollout_end=lambda _: sampled.append(model.rollout_buffer.log_probs.ravel())))
     episodes = model.rollout_buffer.episodes
     assert_array_equal(model.actor.log_probs(episodes), sampled[0])
-    assert_allclose([episodes.actions.mean(), episodes.actions.std()], [225, 105], rtol=0.25)
+    assert_allclose([episodes.actions.mean(), episodes.actions.std()], [225, 140], rtol=0.25)
     first_layer = model.policy.mlp_extractor.policy_net[0]
     assert_allclose(first_layer(th.tensor(episodes.observations)).detach().mean(0), 0, atol=1e-3)
 

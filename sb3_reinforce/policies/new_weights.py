@@ -9,7 +9,7 @@ import torch as th
 from sb3_reinforce.policies.named import is_stock
 from sb3_reinforce.policies.units import Units
 
-INITIAL_SIGMA = 0.6  # in half-widths of the action's bounds
+INITIAL_SIGMA = 0.8  # in half-widths of the action's bounds
 
 
 def checksums(policy: Any) -> dict[str, int]:

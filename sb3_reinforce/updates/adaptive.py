@@ -19,6 +19,7 @@ class AdaptiveUpdate(NaturalUpdate):
     """
 
     target_kl: float | Schedule | None = None  # type: ignore[assignment]
+    damping: float = 0.2
     fisher_steps: int = 512
     min_std: float = 1e-3
     memory: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "weight": 0.0}, init=False)

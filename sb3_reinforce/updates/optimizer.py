@@ -61,13 +61,16 @@ def _is_contiguous(optimizer: th.optim.Optimizer, parameter: th.nn.Parameter) ->
 
 
 def needs_optimizer(actor: Actor) -> bool:
-    """Whether the policy's class has chosen an optimizer, or the KL of a step cannot be measured.
-
-    That is so if the policy hides its distribution, or if BatchNorm changes it again after the step.
-    """
+    """Whether the default rule for this policy is its optimizer, and not a natural step."""
     optimizer = actor.policy.optimizer
-    is_default = type(optimizer) is th.optim.Adam and _is_library_default(optimizer.defaults["eps"])
-    return not is_default or actor.hides_distribution or has_batch_norm(actor.policy)
+    has_convolutions = any(isinstance(module, th.nn.Conv2d) for module in actor.policy.modules())
+    return (
+        type(optimizer) is not th.optim.Adam  # the policy's class has chosen it
+        or not _is_library_default(optimizer.defaults["eps"])
+        or actor.hides_distribution  # no KL can be measured
+        or has_batch_norm(actor.policy)  # it would change the policy again after a step of a set KL
+        or (has_convolutions and not actor.units.columns)  # Adam learns from images alone in less time
+    )
 
 
 def _is_library_default(eps: float) -> bool:
