@@ -17,14 +17,7 @@ from benchmarks.timing import learning, rates
 from examples.routing import Tour
 from sb3_reinforce import REINFORCE, GymnasiumVecEnv
 
-# The env, its number of copies, and REINFORCE's n_steps.
-MLP = [
-    ("CartPole-v1", 1, 2048),
-    ("CartPole-v1", 8, 2048),
-    ("Pendulum-v1", 64, 200),
-    ("Hopper-v5", 1, 2048),
-    ("Hopper-v5", 8, 2048),
-]
+MLP = [("CartPole-v1", 1), ("CartPole-v1", 8), ("Pendulum-v1", 64), ("Hopper-v5", 1), ("Hopper-v5", 8)]  # and copies
 
 
 def stepping(env):
@@ -61,11 +54,11 @@ def a2c(env):
     return learning(A2C("MlpPolicy", env, n_steps=max(16, 2048 // env.num_envs), seed=0))
 
 
-def mlp(env_id, n_envs, n_steps):
+def mlp(env_id, n_envs):
     env = partial(make_vec_env, partial(gym.make, env_id), n_envs)
     tuned = {key: value for key, value in preset("ppo", env_id).items() if key in ("batch_size", "n_epochs")}
     tuned["n_steps"] = max(16, 1024 // n_envs)
-    ours = REINFORCE("MlpPolicy", env(), n_steps=n_steps, seed=0)
+    ours = REINFORCE("MlpPolicy", env(), seed=0)
     contestants = {
         "REINFORCE": learning(ours),
         "A2C": a2c(env()),
@@ -118,7 +111,7 @@ OTHERS = {
 
 def main():
     rows, names = [], ["A2C", "PPO", "SBX", "Tianshou"]
-    for (env_id, n_envs, _), found in zip(MLP, run_all(mlp, MLP), strict=True):
+    for (env_id, n_envs), found in zip(MLP, run_all(mlp, MLP), strict=True):
         ours, best = found["REINFORCE"], max(found.get(name, 0) for name in names)
         peer_rates = [f"{found[name]:,.0f}" if name in found else "" for name in names]
         rows.append(

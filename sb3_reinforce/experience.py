@@ -1,27 +1,34 @@
 """What a run has seen of its rewards, and the discount and the step size that suit it by default.
 
 These follow the steps that have been learned from, and not the progress of one call to ``learn``. So a run in many
-short calls is the same as one long run. They use earlier batches alone, which keeps the gradient unbiased.
+short calls is the same as one long run. From the second batch on, the discount is fixed before the batch is played.
 """
 
-from dataclasses import dataclass
-from math import exp, inf, log
+from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 
-FIRST_HORIZON, STEPS_PER_HORIZON = 12, 3_400  # 1 / (1 - gamma) starts here, and grows by 1 in this many steps
+# The horizon is 1 / (1 - gamma), in steps.
+FIRST_HORIZON = 12
+STEPS_PER_HORIZON = 3_400  # the horizon grows by 1 in this many steps of training
 SURVIVAL_HORIZON = 100  # for episodes whose length the policy decides
+HORIZON_DECAY = 0.9  # the weight that earlier batches keep in the rewards' horizon
+
 BATCH_STEPS = 2_000
-FIRST_KL, STEPS_TO_HALVE_KL, LARGEST_KL = 0.05, 100_000, 0.1
+FIRST_KL = 0.05
+STEPS_TO_HALVE_KL = 100_000
+LARGEST_KL = 0.1
 
 
 @dataclass(frozen=True)
 class Experience:
     n_steps: int = 0  # in the batches that had something to learn from
     reward_horizon: float = 0.0  # how many steps after an action its reward may come; 0 before the first batch
+    common_total: float | None = None  # the sum of rewards that all episodes of the last batch had, if they had one
 
     @property
     def gamma(self) -> float:
@@ -30,25 +37,24 @@ class Experience:
 
     def target_kl(self, batch_steps: float) -> float:
         """It falls as the policy improves. A larger batch has less noise, and so can take a larger step."""
-        return min(
-            LARGEST_KL, FIRST_KL * max(1, batch_steps / 2 / BATCH_STEPS) / (1 + self.n_steps / STEPS_TO_HALVE_KL)
-        )
+        batch_factor = max(1, batch_steps / (2 * BATCH_STEPS))
+        return min(LARGEST_KL, FIRST_KL * batch_factor / (1 + self.n_steps / STEPS_TO_HALVE_KL))
 
     def after(self, episodes: Episodes, ranks: Ranks) -> "Experience":
-        totals, lengths = np.add.reduceat(episodes.rewards, episodes.first_steps), episodes.lengths
-        own = _moments(episodes.rewards), len(lengths), totals.min(), totals.max(), lengths.min(), lengths.max()
-        moments, n_episodes, worst, best, shortest, longest = map(np.array, zip(*ranks.gather(own), strict=True))
-        n_steps, all_alike = int(moments[:, 0].sum()), n_episodes.sum() > 1 and worst.min() == best.max()
+        own = np.add.reduceat(episodes.rewards, episodes.first_steps), episodes.lengths, [_moments(episodes.rewards)]
+        totals, lengths, moments = map(np.concatenate, zip(*ranks.gather(own), strict=True))
+        common_total = float(totals[0]) if totals.min() == totals.max() else None
+        # While all episodes are alike the discount stands still, so that the baseline can predict them exactly.
+        all_alike = common_total is not None and (len(totals) > 1 or common_total == self.common_total)
         if all_alike and self.reward_horizon:
-            return self
+            return replace(self, common_total=common_total)
 
-        length = n_steps / int(n_episodes.sum())
         # If one step in n has a reward and the others have none, the rewards' kurtosis is about n.
-        horizon = min(_kurtosis(moments), length)
-        if shortest.min() < longest.max():
-            horizon = max(horizon, min(2 * length, SURVIVAL_HORIZON))
-        horizon = exp(0.1 * log(horizon) + 0.9 * log(self.reward_horizon or horizon))
-        return Experience(self.n_steps + (0 if all_alike else n_steps), horizon)
+        horizon = min(_kurtosis(moments), lengths.mean())
+        if lengths.min() < lengths.max():
+            horizon = max(horizon, min(2 * lengths.mean(), SURVIVAL_HORIZON))
+        horizon = (self.reward_horizon or horizon) ** HORIZON_DECAY * horizon ** (1 - HORIZON_DECAY)
+        return Experience(self.n_steps + (0 if all_alike else int(lengths.sum())), float(horizon), common_total)
 
 
 def _moments(rewards: np.ndarray) -> list[float]:
@@ -65,8 +71,5 @@ def _kurtosis(moments: np.ndarray) -> float:
     shares, offsets = counts / counts.sum(), means - means[0]
     offsets -= shares @ offsets
     variance = shares @ (second + offsets**2)
-    return (
-        shares @ (fourth + 4 * third * offsets + 6 * second * offsets**2 + offsets**4) / variance**2
-        if variance**2
-        else inf
-    )
+    fourth_moment = shares @ (fourth + 4 * third * offsets + 6 * second * offsets**2 + offsets**4)
+    return fourth_moment / variance**2 if variance**2 else inf

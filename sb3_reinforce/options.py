@@ -1,6 +1,7 @@
 """A model's options as one validated value, and the rules for overriding them."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
@@ -65,9 +66,10 @@ class Options:
     def overridden(self, changes: Mapping[str, Any]) -> "Options":
         return replace(self, **overridden(vars(self), changes))
 
-    def rule_name(self, own_optimizer: bool) -> str:
-        """The update rule. Left open, it is the optimizer if the user has chosen that or its rate."""
-        return self.update or ("gradient" if own_optimizer or self.learning_rate is not None else "adaptive")
+    def warn_of_ignored_rate(self) -> None:
+        if self.update in KL_RULES and self.learning_rate is not None:
+            message = f'update="{self.update}" sizes its steps by their KL, and ignores learning_rate.'
+            warnings.warn(message, stacklevel=3)
 
     def discount(self, rule_name: str, experience: Experience) -> float:
         if self.gamma is not None:
@@ -127,7 +129,6 @@ class Options:
             )
 
 
-DEFAULT_CHOICES = {"baseline": "linear", "update": None}
 LEARNING_RATE, GAMMA, OPTIMIZER_BATCH_STEPS = 3e-3, 0.99, 512  # where they are left open and do not adapt
 KL_RULES = ("adaptive", "natural")
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -152,6 +153,12 @@ def option(name: str, default: Callable[[Any], Any] | None = None) -> Any:
     return property(read, assign)
 
 
+def rule_of(settings: Mapping[str, Any], own_optimizer: bool = False) -> str:
+    """The update rule. Left open, it is the optimizer if the user has chosen that or its rate."""
+    own_optimizer |= settings.get("learning_rate") is not None or sets_optimizer(settings.get("policy_kwargs"))
+    return settings.get("update") or ("gradient" if own_optimizer else "adaptive")
+
+
 def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Apply the changes to the constructor's arguments, and clear old ones that conflict with them.
 
@@ -160,12 +167,11 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     result = dict(settings)
     if "n_steps" in changes:
         result["n_episodes"] = None
-    for name in ("baseline", "update"):
-        old, new = settings.get(name, DEFAULT_CHOICES[name]), changes.get(name)
-        if name in changes and not (new is old or (isinstance(new, str) and new == old)):
-            result[f"{name}_kwargs"] = None
-    if changes.get("learning_rate") is not None and settings.get("update") is None:
-        result["update_kwargs"] = None  # they were the adaptive rule's, and the optimizer takes over
+    old, new = settings.get("baseline", "linear"), changes.get("baseline")
+    if "baseline" in changes and not (new is old or (isinstance(new, str) and new == old)):
+        result["baseline_kwargs"] = None
+    if rule_of(settings) != rule_of({**settings, **changes}):
+        result["update_kwargs"] = None
     if changes.get("baseline_kwargs") and isinstance(settings.get("baseline"), Baseline):
         result["baseline"] = type(settings["baseline"])  # only a class takes arguments
     if isinstance(settings.get("policy_kwargs"), Mapping):
@@ -181,7 +187,8 @@ def without_optimizer(policy_kwargs: Mapping[str, Any] | None) -> dict[str, Any]
 
 
 def sets_optimizer(policy_kwargs: Mapping[str, Any] | None) -> bool:
-    return any(key.startswith("optimizer_") and value for key, value in (policy_kwargs or {}).items())
+    given = policy_kwargs if isinstance(policy_kwargs, Mapping) else {}  # in a Zoo config they may still be text
+    return any(key.startswith("optimizer_") and value for key, value in given.items())
 
 
 def is_custom(baseline: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
@@ -55,6 +54,8 @@ from sb3_reinforce.options import (
     make_baseline,
     make_update_rule,
     option,
+    overridden,
+    rule_of,
     sets_optimizer,
 )
 from sb3_reinforce.policies import new_weights, numpy_sampler, scale_warning
@@ -119,7 +120,9 @@ class REINFORCE(OnPolicyAlgorithm):
     _history: History
     _experience = Experience()
     _as_built: dict[str, int] | None  # the checksums of the new policy's weights, until its first update
-    _default_parts: tuple[Any, ...] = ()  # SB3's own optimizer and schedule, unless the user has chosen others
+    _stock_optimizer: th.optim.Optimizer | None = None  # the policy's, unless the user or the policy has chosen it
+    _stock_schedule: Schedule | None = None  # the lr_schedule that was made from learning_rate
+    _ranks = Ranks()
     _resuming: bool  # True from load() until training goes on
     _weight_watch: WeightWatch | None = None  # while any rank has a callback
     _collector: Collector | None = None
@@ -166,8 +169,7 @@ class REINFORCE(OnPolicyAlgorithm):
         check.mapping("policy_kwargs", policy_kwargs)
         settings = keywords.apply_to_settings(arguments, kwargs)
         self._options = options = Options.from_settings(settings)
-        if update in KL_RULES and learning_rate is not None:
-            warnings.warn(f'update="{update}" sizes its steps by their KL, and ignores learning_rate.', stacklevel=2)
+        options.warn_of_ignored_rate()
         super().__init__(
             policy,  # type: ignore[arg-type]
             env,  # type: ignore[arg-type]
@@ -302,7 +304,7 @@ class REINFORCE(OnPolicyAlgorithm):
                 "The gradient is not finite, so no update was made. Look for enormous rewards or observations, or "
                 "for a NaN from the policy, the baseline or a callback."
             )
-        if options.max_grad_norm is not None and norm > options.max_grad_norm:
+        if self.update not in KL_RULES and norm > (options.max_grad_norm or np.inf):
             gradient *= options.max_grad_norm / norm
 
         # The step.
@@ -349,23 +351,24 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _adapt_to_units(self, episodes: Episodes) -> None:
         """Take in the batch's observations, and fit a new network to them. No action's probability changes."""
-        units, standardized = self.actor.units, False
-        new, self._as_built = new_weights.untouched(self.policy, self._as_built) if self._as_built else set(), None
-        if self.update == "adaptive":
-            units.observe(episodes.observations, self._ranks)
-            standardized = bool(new) and new_weights.standardize_first_layers(units, new)
-        # Biases start at zero in any network, so only a matrix tells a new network from a loaded one.
-        if self.rank == 0 and any(parameter.ndim > 1 for parameter in new):
-            scale_warning.warn_of_badly_scaled_actions(self.actor)
+        adaptive = self.update == "adaptive"
+        if adaptive:
+            self.actor.units.observe(episodes.observations, self._ranks)
+        if self._as_built is None:
+            return
+        new, self._as_built = new_weights.untouched(self.policy, self._as_built), None
+        standardized = adaptive and new_weights.standardize_first_layers(self.actor.units, new)
+        if self.rank == 0:
+            scale_warning.warn_of_badly_scaled_actions(self.actor, new)
             if not standardized:
-                scale_warning.warn_of_badly_scaled_inputs(self.actor, episodes)
+                scale_warning.warn_of_badly_scaled_inputs(self.actor, episodes, new)
 
     # Collecting
 
     def _plan_batch(self, rng: np.random.Generator, n_steps: int | None = None, envs_take_turns: bool = False) -> Plan:
         baseline, history, ranks = self.fitted_baseline, self._history, self._ranks
         options = replace(self.training_options, gamma=self.gamma, n_steps=n_steps or self.training_options.n_steps)
-        take_turns = envs_take_turns and not baseline.group_size
+        take_turns = envs_take_turns and not baseline.group_size and ranks.count == 1
         options = with_default_batch(options, Options.batch_steps(self.update), history, self.n_envs, ranks, take_turns)
         return plan_batch(options, baseline, history, self.n_envs, ranks, rng)
 
@@ -443,7 +446,8 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _gather_and_sync_options(self, item: Any) -> tuple[Any, ...]:
         """Take on rank 0's options, and return every rank's item."""
-        items, options = zip(*self._ranks.gather((item, self.training_options.plain_values())), strict=True)
+        own = self.training_options.plain_values() | {"update": self.update}  # a schedule may have selected the rule
+        items, options = zip(*self._ranks.gather((item, own)), strict=True)
         if options[self.rank] != options[0]:
             self.training_options = replace(self.training_options, **options[0])
         return items
@@ -470,7 +474,7 @@ class REINFORCE(OnPolicyAlgorithm):
     estimator = option("estimator")
     baseline = option("baseline")
     baseline_kwargs = option("baseline_kwargs")
-    update = option("update", lambda model: model._options.rule_name(own_optimizer=not model._default_parts))
+    update = option("update", lambda model: rule_of(vars(model._options), own_optimizer=not model._stock_optimizer))
     update_kwargs = option("update_kwargs")
     average_over = option("average_over")
     normalize_advantage = option("normalize_advantage")
@@ -510,7 +514,8 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _obey_a_replaced_optimizer(self) -> None:
         """Assigning ``policy.optimizer`` or ``lr_schedule``, as one can in SB3, selects the optimizer's steps."""
-        if self._options.update is None and self._default_parts not in ((), (self.policy.optimizer, self.lr_schedule)):
+        replaced = self.policy.optimizer is not self._stock_optimizer or self.lr_schedule is not self._stock_schedule
+        if replaced and self.update == "adaptive" and self._options.update is None:
             self.update = "gradient"
 
     def _build_parts(self, policy: Any, options: Options) -> None:
@@ -522,22 +527,23 @@ class REINFORCE(OnPolicyAlgorithm):
         baseline = self.fitted_baseline if same_baseline else make_baseline(options.baseline, options.baseline_kwargs)
         options.check_combinations(baseline, actor, "optimizer_class" in self.policy_kwargs, self._ranks.count)
         if same_policy:
-            own_optimizer = not self._default_parts
+            own_optimizer = not self._stock_optimizer
         else:
             own_optimizer = sets_optimizer(self.policy_kwargs) or needs_optimizer(actor)
-        rule = make_update_rule(options.rule_name(own_optimizer), options.update_kwargs)
+        rule = make_update_rule(rule_of(vars(options), own_optimizer), options.update_kwargs)
 
         if same_policy and type(rule) is type(self._update_rule):
             rule.memory = self._update_rule.memory
         self._update_rule: UpdateRule = rule
         if not same_policy:
-            self._default_parts = () if own_optimizer else (policy.optimizer, self.lr_schedule)
+            self._stock_optimizer, self._stock_schedule = None if own_optimizer else policy.optimizer, self.lr_schedule
             self._fresh_optimizer_state = {**policy.optimizer.state_dict(), "state": {}}
             tune_adam(policy.optimizer, self.policy_kwargs.get("optimizer_kwargs") or {})
             self._critic: Baseline | None = None
         if options.learning_rate is not self._options.learning_rate:
             self.lr_schedule = FloatSchedule(LEARNING_RATE if options.learning_rate is None else options.learning_rate)
-            self._default_parts = self._default_parts and (self._default_parts[0], self.lr_schedule)
+            self._stock_schedule = self.lr_schedule
+            options.warn_of_ignored_rate()
         # Bootstrapping needs a trained critic, whichever baseline is in use.
         needs_critic = options.bootstrap_truncated and not isinstance(baseline, ValueBaseline)
         self._critic = (self._critic or ValueBaseline()) if needs_critic else None
@@ -704,6 +710,8 @@ class REINFORCE(OnPolicyAlgorithm):
         model = cls(policy=saved.settings["policy_class"], env=env, device=device, _init_setup_model=False)
 
         before = vars(model) | vars(model.training_options) | saved.settings
+        if "learning_rate" in (custom_objects or {}):  # as from the Zoo's scripts; it may select another rule
+            before = overridden(before | {"learning_rate": None}, {"learning_rate": before["learning_rate"]})
         known = {*before, *inspect.signature(cls).parameters, *keywords.PPO_AND_A2C_KEYWORDS}
         check.known_keywords("load()", kwargs, sorted(name for name in known if not name.startswith("_")))
         settings = keywords.apply_to_settings(saving.settings_after_load(before, kwargs), kwargs)

@@ -28,7 +28,11 @@ def test_running_means_by_hand():
     episodes = [1, 2], [8], [0, 0, 0]
     assert_array_equal(predictions(Scripted(*episodes), 1, baseline="mean", **options), [3, 2])
     assert_allclose(predictions(Scripted(*episodes), 3, baseline="mean", **options), [(2.5 + 8) / 2] * 3)
-    assert_allclose(predictions(Scripted(*episodes), 3, baseline="time", **options), [(1.5 + 8) / 1.5, 2, 2])
+    # The first batch's returns are 3, 2 and 8, the second's 5, 4 and 6.
+    episodes, options = [[1, 2], [8], [1, 4], [6], [0, 0, 0], [0]], options | {"n_episodes": 2}
+    first_step, later_steps = (5.5 + 11) / 3, (1 + 4) / 1.5
+    found = predictions(Scripted(*episodes), 3, baseline="time", **options)
+    assert_allclose(found, [first_step, later_steps, later_steps, first_step])
 
 
 def test_remaining_reward_by_hand():

@@ -82,10 +82,11 @@ ASSIGNED = {
 
 @pytest.mark.parametrize("name", ASSIGNED)
 def test_an_assigned_option_is_as_good_as_a_given_one(name):
-    assigned = small()
+    rule = {"update": "gradient"} if name == "max_grad_norm" else {}  # a natural step ignores the gradient's norm
+    assigned = small(**rule)
     setattr(assigned, name, ASSIGNED[name])
-    assert_array_equal(weights(assigned.learn(60)), weights(small(**{name: ASSIGNED[name]}).learn(60)))
-    assert not np.array_equal(weights(assigned), weights(small().learn(60)))
+    assert_array_equal(weights(assigned.learn(60)), weights(small(**rule, **{name: ASSIGNED[name]}).learn(60)))
+    assert not np.array_equal(weights(assigned), weights(small(**rule).learn(60)))
 
 
 def test_an_option_assigned_during_training_keeps_what_was_learned():

@@ -194,7 +194,7 @@ def test_a_stop_leaves_no_partial_or_merged_episode(stop_at, ctrl_c):
         return hooks.n_calls != stop_at
 
     env = Diary(lengths=[5])
-    model = REINFORCE("MlpPolicy", env, n_episodes=2)
+    model = REINFORCE("MlpPolicy", env, n_episodes=2, update="gradient")
     before = weights(model)
     try:
         model.learn(100, Hooks(stop))

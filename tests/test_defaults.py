@@ -8,6 +8,7 @@ import torch as th
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import kurtosis
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 
@@ -16,6 +17,11 @@ from sb3_reinforce.experience import BATCH_STEPS, _kurtosis, _moments
 from tests.envs import IMAGE, Bandit, Noise, Scripted, Unknown, box
 from tests.helpers import Hooks, flat, one_update, weights
 from tests.test_fixtures import FIXTURES, make_env
+
+
+class OwnDecay(ActorCriticPolicy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, optimizer_kwargs={"weight_decay": 0.1}, **kwargs)
 
 
 class OwnOptimizer(ActorCriticPolicy):
@@ -33,10 +39,10 @@ class OwnOptimizer(ActorCriticPolicy):
         ({"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1}}}, "gradient"),
         ({"use_rms_prop": True}, "gradient"),
         ({"policy": OwnOptimizer}, "gradient"),
+        ({"policy": OwnDecay}, "gradient"),
         ({"policy": "CnnPolicy", "env": Noise(IMAGE)}, "gradient"),
         ({"learning_rate": 0.1, "update": "williams"}, "williams"),
     ],
-    ids=str,
 )
 @pytest.mark.filterwarnings("error")
 def test_the_rule_follows_from_what_is_given(options, update):
@@ -65,6 +71,23 @@ def test_a_learning_rate_is_obeyed_however_it_arrives(how):
 def test_a_rule_that_has_no_use_for_a_learning_rate_says_so():
     with pytest.warns(UserWarning, match="ignores learning_rate"):
         REINFORCE("MlpPolicy", Noise(), 0.1, update="natural")
+    with pytest.warns(UserWarning, match="ignores learning_rate"):
+        REINFORCE("MlpPolicy", Noise(), update="adaptive").learning_rate = 0.1
+
+
+@pytest.mark.parametrize(
+    ("changes", "update", "update_kwargs"),
+    [
+        ({"update": "adaptive"}, "adaptive", {"target_kl": 0.01}),
+        ({"learning_rate": 0.1}, "gradient", None),
+        ({"custom_objects": {"learning_rate": 0.0}}, "gradient", None),  # as the Zoo's enjoy script loads
+    ],
+    ids=str,
+)
+def test_a_rule_keeps_its_arguments_for_as_long_as_it_is_in_use(changes, update, update_kwargs):
+    REINFORCE("MlpPolicy", Noise(), target_kl=0.01).save(file := io.BytesIO())
+    model = REINFORCE.load(file, **changes)
+    assert (model.update, model.update_kwargs) == (update, update_kwargs)
 
 
 def horizons(env, total, **options):
@@ -74,7 +97,7 @@ def horizons(env, total, **options):
 
 
 def test_the_horizon_grows_from_short_for_dense_rewards():
-    found = horizons(Noise(lengths=[100]), 4000)
+    found = horizons(Noise(lengths=[100]), 6000)
     assert 10 < found[0] < found[-1] < 20 and (np.diff(found) >= 0).all()
 
 
@@ -117,10 +140,33 @@ def test_a_solved_task_is_left_alone_and_one_failure_moves_it_little():
     assert 0 < kls[10] < max(kls[:4]) / 10
 
 
+def test_a_solved_task_is_left_alone_when_each_batch_is_one_episode():
+    lengths = [5, 9, 14, *[20] * 20]
+    model = REINFORCE("MlpPolicy", Scripted(*([1] * length for length in lengths)), n_episodes=1, seed=0)
+    kls = [model.learn(1, reset_num_timesteps=False).logger.name_to_value["train/kl"] for _ in range(14)]
+    assert kls[1] > 0 and kls[-4:] == [0] * 4
+
+
+@pytest.mark.parametrize("baseline", ["linear", "time"])
+def test_one_short_episode_does_not_spoil_the_predictions_for_the_rest(baseline):
+    rng = np.random.default_rng(0)
+    episodes = [100 + rng.normal(size=49 if number == 35 else 50) for number in range(50)]
+    model = REINFORCE("MlpPolicy", Scripted(*episodes), n_episodes=10, gamma=1, baseline=baseline, seed=0)
+    assert np.abs(model.learn(2400).rollout_buffer.advantages).mean() < 15  # of returns up to 5,000
+
+
+def test_an_endless_budget_is_left_to_a_callback():
+    class Stop(BaseCallback):
+        def _on_step(self):
+            return self.n_calls < 5000
+
+    assert REINFORCE("MlpPolicy", Noise()).learn(np.inf, Stop()).num_timesteps == 5000
+
+
 def test_sigma_stops_at_a_share_of_the_bounds():
     env = Bandit(lambda action: -((action[0] - 3000) ** 2), box(1, bound=1e4))
-    model = REINFORCE("LinearPolicy", env, n_steps=50, update_kwargs={"target_kl": 0.2}, seed=0).learn(5000)
-    assert_allclose(flat([model.policy.log_std.exp(), model.policy.action_net.bias]), [10, 3000], atol=5)
+    model = REINFORCE("LinearPolicy", env, n_steps=50, update_kwargs={"target_kl": 0.2}, seed=0).learn(8000)
+    assert_allclose(flat([model.policy.log_std.exp(), model.policy.action_net.bias]), [0.1, 3000], atol=0.05)
 
 
 @pytest.mark.parametrize("n_envs", [1, 8, 256])

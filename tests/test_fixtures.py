@@ -32,6 +32,7 @@ MODELS = {
         policy_kwargs=SMALL,
         learning_rate=LinearSchedule(0.01, 0.005, 1),
     ),
+    "adaptive": dict(policy="MlpPolicy", baseline_kwargs={"n_features": 4}, policy_kwargs=SMALL),
     "linear_policy": dict(
         policy="LinearPolicy", baseline="time", update="williams", estimator="discounted", n_episodes=3
     ),

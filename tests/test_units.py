@@ -61,6 +61,7 @@ def batch_returns(env, policy, n_batches=12, **options):
         ("MlpPolicy", {}, {}),
         ("MlpPolicy", {}, {"baseline": "value"}),
         ("MlpPolicy", {}, {"baseline": "time"}),
+        ("MlpPolicy", {}, {"max_grad_norm": 0.5}),
         ("LinearPolicy", {}, {}),
         ("MultiInputPolicy", {"as_dict": True}, {}),
         ("MaskableMlpPolicy", {"discrete": True}, {}),
@@ -85,6 +86,31 @@ def test_ppo_and_the_bare_layers_act_on_raw_observations(tmp_path):
     assert actions[0] > 300 and actions[1] < 150
     layers = th.nn.Sequential(*model.policy.mlp_extractor.policy_net, model.policy.action_net)
     assert_allclose(layers(th.tensor(observations)).detach().clamp(50, 400), actions, rtol=1e-4)
+
+
+def test_adam_can_go_on_from_the_defaults_in_any_units():
+    returns = []
+    for env in (Steering(), Steering(**OTHER_UNITS)):
+        model, _ = batch_returns(env, "MlpPolicy", 3)
+        model.learning_rate, hooks = 1e-3, Hooks()
+        model.learn(1000, hooks)
+        returns.append([(batch.rewards.mean() - env.bonus) / env.gain for batch in hooks.batches])
+    assert_allclose(*returns, rtol=0.02)
+
+
+@pytest.mark.parametrize("bound", [1e9, np.finfo(np.float32).max])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_huge_bounds_stand_for_none(bound):
+    env = Bandit(lambda action: -((action[0] - 2) ** 2), box(1, bound=bound))
+    assert_allclose(REINFORCE("MlpPolicy", env, seed=0, n_steps=100).learn(4000).rollout_buffer.actions, 2, atol=0.5)
+
+
+@pytest.mark.parametrize("part", ["action_net", "mlp_extractor.policy_net"])
+def test_a_part_of_the_network_may_be_replaced(part):
+    model = REINFORCE("MlpPolicy", Steering(), n_steps=50)
+    layer = th.nn.Sequential(th.nn.Linear(64, 1), th.nn.Tanh()) if part == "action_net" else th.nn.Linear(2, 64)
+    model.policy.set_submodule(part, layer)
+    assert model.learn(200).logger.name_to_value["train/kl"] > 0
 
 
 def test_the_step_against_an_explicit_fisher_matrix_of_standardised_weights():
@@ -182,3 +208,14 @@ def test_units_that_cannot_be_corrected_get_one_warning(units, options, fix):
 
 def test_an_extractor_that_does_its_own_scaling_gets_none():
     assert REINFORCE("MlpPolicy", Steering(**OTHER_UNITS), n_steps=20, **own_extractor(1e5)).learn(60)._n_updates == 3
+
+
+def test_weights_from_elsewhere_get_a_warning_only_if_they_do_not_suit_the_inputs():
+    env = Steering(scale=1e4)
+    fitted, initialised = (REINFORCE("MlpPolicy", env, n_steps=50, seed=0) for _ in range(2))
+    fitted.set_parameters(batch_returns(env, "MlpPolicy", 2)[0].get_parameters())
+    fitted.learn(1)
+    for layer in (initialised.policy.mlp_extractor.policy_net[0], initialised.policy.action_net):
+        th.nn.init.xavier_uniform_(layer.weight)
+    with pytest.warns(UserWarning, match="VecNormalize"):
+        initialised.learn(1)

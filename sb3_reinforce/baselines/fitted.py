@@ -8,7 +8,7 @@ import torch as th
 
 from sb3_reinforce.baselines.base import Baseline
 from sb3_reinforce.baselines.in_batch import LeaveOneOutBaseline
-from sb3_reinforce.baselines.trend import Trend
+from sb3_reinforce.baselines.trend import Trend, first_trend, next_trend, trend_values
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import advantages
 
@@ -30,7 +30,7 @@ class FittedBaseline(Baseline):
     varied = False  # whether any two episodes so far have had different returns
     common_returns: th.Tensor | None = None  # those of all episodes of the latest batches, if they were alike
     n_alike = 0  # the number of those episodes
-    trend: tuple[float, int, float] | None = None  # a Trend, for as long as it has held
+    trend: Trend | None = None
 
     @abstractmethod
     def predict_model(self, episodes: Episodes) -> np.ndarray: ...
@@ -40,7 +40,7 @@ class FittedBaseline(Baseline):
 
     def predict(self, episodes: Episodes) -> np.ndarray:
         if self.varied and self.n_alike < MIN_ALIKE:
-            return self.predict_model(episodes) + (Trend(*self.trend).at(episodes) if self.trend else 0)
+            return self.predict_model(episodes) + (trend_values(self.trend, episodes) if self.trend else 0)
         if self.common_returns is not None:
             return self.common_returns.numpy().take(episodes.times, mode="clip")
         if self._common_returns(episodes, None) is not None:
@@ -56,14 +56,16 @@ class FittedBaseline(Baseline):
         self.n_alike = 0 if self.common_returns is None else self.n_alike + sum(self.ranks.gather(episodes.n_episodes))
 
     def _without_trend(self, episodes: Episodes) -> Episodes:
-        trend = self.trend and Trend(*self.trend)
-        if self.removes_trend and not self.varied and self.common_returns is None:  # the first batch
-            trend = Trend.of(episodes, self.ranks)
-        if not (trend and trend.holds_for(episodes, self.ranks)):
+        if not self.removes_trend or episodes.final_values is not None:  # bootstrapped returns have none
             self.trend = None
+        elif self.trend:
+            self.trend = next_trend(self.trend, episodes, self.ranks)
+        elif not self.varied and self.common_returns is None:  # the first batch
+            self.trend = first_trend(episodes, self.ranks)
+        if not self.trend:
             return episodes
-        self.trend, remainder = (*trend,), copy(episodes)
-        remainder.returns = episodes.returns - trend.at(episodes)
+        remainder = copy(episodes)
+        remainder.returns = episodes.returns - trend_values(self.trend, episodes)
         return remainder
 
     def _common_returns(self, episodes: Episodes, common: th.Tensor | None) -> th.Tensor | None:

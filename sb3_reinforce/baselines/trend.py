@@ -1,6 +1,6 @@
 """The part of the returns that comes from a reward which every step gets."""
 
-from typing import NamedTuple
+from typing import TypedDict
 
 import numpy as np
 
@@ -8,8 +8,10 @@ from sb3_reinforce import returns
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 
+FADING = 0.9
 
-class Trend(NamedTuple):
+
+class Trend(TypedDict):
     """In episodes of one fixed length, a constant in the rewards adds a known function of time to the returns.
 
     If the constant is large, a model's smallest error on that function would drown all else. So models get the
@@ -20,18 +22,24 @@ class Trend(NamedTuple):
     length: int
     offset: float  # the trend is shifted to start at 0, so that a critic still predicts values of the right size
 
-    @classmethod
-    def of(cls, episodes: Episodes, ranks: Ranks) -> "Trend | None":
-        if sum(ranks.gather(episodes.n_episodes)) == 1:
-            return None  # one episode is no sign of a fixed length
-        trend = cls(float(ranks.mean_and_std(episodes.rewards)[0]), ranks.gather(int(episodes.lengths[0]))[0], 0.0)
-        return trend._replace(offset=float(trend.at(episodes)[0]))
 
-    def holds_for(self, episodes: Episodes, ranks: Ranks) -> bool:
-        return all(ranks.gather(episodes.final_values is None and bool((episodes.lengths == self.length).all())))
+def first_trend(episodes: Episodes, ranks: Ranks) -> Trend | None:
+    lengths = set().union(*ranks.gather(set(episodes.lengths.tolist())))
+    if len(lengths) > 1:
+        return None
+    trend = Trend(reward=float(ranks.mean_and_std(episodes.rewards)[0]), length=lengths.pop(), offset=0.0)
+    return trend | {"offset": float(trend_values(trend, episodes)[0])}
 
-    def at(self, episodes: Episodes) -> np.ndarray:
-        """Its value at each step."""
-        ones, length = np.ones(self.length), np.array([self.length])
-        by_time = self.reward * returns.targets(episodes.estimator, ones, length, episodes.gamma) - self.offset
-        return by_time.take(episodes.times, mode="clip")
+
+def next_trend(trend: Trend, episodes: Episodes, ranks: Ranks) -> Trend:
+    """Once no episode has that length, the trend fades: slowly, since the model was fitted to returns without it."""
+    if any(ranks.gather(trend["length"] in episodes.lengths)):
+        return trend
+    return trend | {"reward": FADING * trend["reward"], "offset": FADING * trend["offset"]}
+
+
+def trend_values(trend: Trend, episodes: Episodes) -> np.ndarray:
+    """Its value at each step."""
+    length = trend["length"]
+    of_ones = returns.targets(episodes.estimator, np.ones(length), np.array([length]), episodes.gamma)
+    return (trend["reward"] * of_ones - trend["offset"]).take(episodes.times, mode="clip")

@@ -14,7 +14,7 @@ from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import RELATIVE_TOLERANCE
 from sb3_reinforce.policies.actors import Actor
-from sb3_reinforce.policies.vectors import flat_gradient, flatten, unflatten, zeros_like
+from sb3_reinforce.policies.vectors import flat_gradient, zeros_like
 from sb3_reinforce.updates.optimizer import ADAM_EPSILON, descend
 
 DECAY = 0.8  # the weight that earlier batches keep in the running statistics
@@ -153,23 +153,8 @@ class ValueBaseline(FittedBaseline):
                     errors = chunk.select(slope) * values - chunk.select(shifted_targets)
                     gradient += flat_gradient(errors @ errors / size, parameters)
                     last_values[chunk.rows] = values.detach().cpu().numpy()
-            self._descend(parameters, ranks.sum(gradient))
+            descend(self.optimizer, parameters, ranks.sum(gradient), actor.units)
         return last_values
-
-    @th.no_grad()
-    def _descend(self, parameters: list[th.nn.Parameter], gradient: th.Tensor) -> None:
-        """One step of Adam, which is for the standardised weights if the policy's steps are."""
-        units, own = self.actor.units, set(parameters)
-        first = [parameter for layer in units.first_layers for parameter in layer if parameter in own]
-        start = [parameter.clone() for parameter in first]
-        for parameter in first:
-            parameter.zero_()  # so that it then holds the step alone
-        try:
-            descend(self.optimizer, parameters, units.standard_gradient(gradient, parameters))
-        finally:
-            changes = unflatten(units.real_change(flatten(first), first), first) if first else []
-            for parameter, before, change in zip(first, start, changes, strict=True):
-                parameter.copy_(before + change)
 
     def _fit_time_correction(self, episodes: Episodes, targets: np.ndarray, values: np.ndarray) -> None:
         times = self._time_features(episodes)

@@ -55,17 +55,17 @@ def with_default_batch(
     """
     if options.n_steps:
         return options
-    n_episodes = max(history.episodes_in(n_steps), MIN_ENVS_AT_ONCE * ranks.count)
-    if take_turns and not options.n_episodes and n_episodes < n_envs * ranks.count:
+    n_episodes = max(history.episodes_in(n_steps), MIN_ENVS_AT_ONCE)
+    if take_turns and not options.n_episodes and n_episodes < n_envs:
         options = replace(options, n_episodes=n_episodes)
     return replace(options, n_steps=ceil(n_steps / (n_envs * ranks.count)))
 
 
-def warn_of_few_updates(total_steps: int, batch_steps: float) -> bool:
+def warn_of_few_updates(total_steps: float, batch_steps: float) -> bool:
     """True if it has warned."""
-    n_updates = ceil(total_steps / batch_steps)
-    if total_steps <= SHORT_RUN or n_updates >= FEW_UPDATES:
+    if total_steps <= SHORT_RUN or total_steps > (FEW_UPDATES - 1) * batch_steps:
         return False
+    n_updates = ceil(total_steps / batch_steps)
     warnings.warn(
         f"A batch has about {batch_steps:,.0f} steps, so {total_steps:,.0f} steps allow only {n_updates} "
         f"update{'s' * (n_updates > 1)}, where most tasks need a hundred or more. Each env plays whole episodes for "

@@ -33,7 +33,7 @@ class EpisodeBuffer(RolloutBuffer):
     def fill(self, episodes: Episodes, predict: PerStep, log_probs: PerStep) -> None:
         """``predict`` is the baseline's prediction, and ``log_probs`` those of the actions under the policy."""
         size = episodes.n_steps
-        self.episodes = episodes
+        self.episodes, self.gamma = episodes, episodes.gamma
         self.buffer_size = self.pos = size
         self.full = True
         self.observations = map_arrays(

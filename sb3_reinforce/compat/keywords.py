@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_reinforce import argument_checks as check
-from sb3_reinforce.options import KL_RULES, sets_optimizer
+from sb3_reinforce.options import KL_RULES, rule_of
 from sb3_reinforce.policies.named import is_stock
 
 # Each with the values that describe what REINFORCE does anyway, and so need no warning.
@@ -52,8 +52,6 @@ def apply_to_settings(settings: Mapping[str, Any], given: Mapping[str, Any]) -> 
 
 def _takes_kl_steps(settings: Mapping[str, Any], keywords: Mapping[str, Any]) -> bool:
     """Whether that is certain before the policy is built. A class of the user's may turn out to need its optimizer."""
-    if settings["update"] is not None:
-        return settings["update"] in KL_RULES
     policy = settings.get("policy_class") or settings["policy"]
-    uses_optimizer = sets_optimizer(settings["policy_kwargs"]) or keywords.get("use_rms_prop")
-    return (isinstance(policy, str) or is_stock(policy)) and settings["learning_rate"] is None and not uses_optimizer
+    may_need_optimizer = bool(keywords.get("use_rms_prop")) or not (isinstance(policy, str) or is_stock(policy))
+    return rule_of(settings, may_need_optimizer) in KL_RULES

@@ -12,9 +12,9 @@ import torch as th
 from sb3_reinforce.compat import keywords
 from sb3_reinforce.options import overridden, without_optimizer
 
-_REBUILT = ["_options", "_policy", "actor", "_update_rule", "_fresh_optimizer_state", "lr_schedule", "_stream_seed"]
+_REBUILT = ["_options", "_policy", "actor", "_update_rule", "lr_schedule", "_stream_seed"]
+_REBUILT += ["_fresh_optimizer_state", "_stock_optimizer", "_stock_schedule"]
 _IN_THE_TRAINING_STATE = ["fitted_baseline", "_critic", "n_batches", "_history", "_experience", "_as_built"]
-_REBUILT += ["_default_parts"]
 _OF_THIS_PROCESS = ["distributed", "use_masking", "_auto_device", "_ranks", "_resuming", "_collector", "_weight_watch"]
 _OF_THE_LAST_BATCH = ["_plan", "_last_obs", "_last_original_obs", "_last_episode_starts"]
 # If PPO loads the file, it should keep its own values of these.

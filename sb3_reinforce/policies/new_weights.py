@@ -47,8 +47,11 @@ def start_neutral(units: Units, new: set[th.nn.Parameter], keep_sigma: bool) -> 
 def standardize_first_layers(units: Units, new: set[th.nn.Parameter]) -> bool:
     """Let the new first layers read standardised inputs, if that changes no action. True if the actor's now does."""
     policy, layers = units.policy, units.first_layers
+    if not layers:
+        return False
+    ignores_inputs = type(policy.action_net) is th.nn.Linear and not policy.action_net.weight.any()
     # Under gSDE, sigma reads the hidden layer even while the mean does not.
-    if not layers or policy.action_net.weight.any() or getattr(policy, "use_sde", False):
+    if not ignores_inputs or getattr(policy, "use_sde", False):
         return False
     for weight, bias in filter(new.issuperset, layers):
         # An input that has not varied yet counts as 1. With zeros alone, no gradient would reach any layer.

@@ -2,8 +2,8 @@
 
 import warnings
 from contextlib import ExitStack
+from typing import Any
 
-import numpy as np
 import torch as th
 from torch import nn
 
@@ -20,20 +20,25 @@ OR_THE_DEFAULTS = (
 
 
 @th.no_grad()
-def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes) -> None:
-    """This looks at what reaches the layers, because an extractor may do its own scaling."""
+def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes, new: set[nn.Parameter]) -> None:
+    """This looks at what reaches the layers, because an extractor may do its own scaling.
+
+    Weights that are not ``new`` may have been fitted to large inputs, so their layers are judged by what they put out.
+    """
     if has_batch_norm(actor.policy):  # it has not seen any data yet
         return
     sizes: list[float] = []
 
-    def record(_: nn.Module, inputs: tuple) -> None:
-        if inputs and isinstance(inputs[0], th.Tensor) and inputs[0].numel():
-            sizes.append(inputs[0].abs().flatten(0, max(0, inputs[0].ndim - 2)).mean(0).max().item())
+    def record(module: nn.Module, inputs: tuple, output: Any) -> None:
+        is_head = module is getattr(actor.policy, "action_net", None)  # its outputs have the units of the actions
+        values = next(iter(inputs), None) if is_head or next(module.parameters()) in new else output
+        if isinstance(values, th.Tensor) and values.numel():
+            sizes.append(values.abs().flatten(0, max(0, values.ndim - 2)).mean(0).max().item())
 
     with ExitStack() as hooks:
         for module in actor.policy.modules():
             if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.LSTM, nn.GRU):
-                hooks.enter_context(module.register_forward_pre_hook(record))
+                hooks.enter_context(module.register_forward_hook(record))
         chunk = next(actor.chunks(episodes))
         chunk.log_probs(actor.distribution(chunk))
     if sizes and (max(sizes) > LARGEST_INPUT or 0 < sizes[0] < SMALLEST_INPUT):
@@ -46,9 +51,9 @@ def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes) -> None:
 
 
 @th.no_grad()
-def warn_of_badly_scaled_actions(actor: Actor) -> None:
+def warn_of_badly_scaled_actions(actor: Actor, new: set[nn.Parameter]) -> None:
     policy, bounds = actor.policy, actor.units.action_range
-    if bounds is None or getattr(policy, "log_std", np.empty(0)).shape != bounds.middle.shape:
+    if bounds is None or getattr(policy, "log_std", None) not in new or policy.log_std.shape != bounds.middle.shape:
         return
     sigma, mean = policy.log_std.exp(), policy.action_net.bias
     furthest = (bounds.middle - (0 if mean is None else mean)).abs() + bounds.half_width

@@ -6,6 +6,7 @@ and mapped back to the real ones.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from sb3_reinforce.policies.vectors import unflatten
 
 MAX_STANDARDIZED = 10  # an input that is rarely other than 0 has a tiny deviation, and would otherwise be huge
 RESOLUTION = 1e-5  # float32 cannot resolve a spread that is a smaller share of the mean
+NO_BOUND = 1e9  # SB3 refuses infinite bounds on actions, so envs write huge ones instead
 NUMBERS_AT_ONCE = 2**20
 
 
@@ -37,7 +39,9 @@ class Range(NamedTuple):
 class Coordinates:
     """The weights for which a step is computed. In this base class they are the real ones."""
 
-    action_range: Range | None = None
+    @cached_property
+    def action_range(self) -> Range | None:
+        return None
 
     def standard_gradient(self, gradient: th.Tensor, parameters: list[nn.Parameter]) -> th.Tensor:
         """A gradient with respect to the real weights, as one with respect to the standardised weights."""
@@ -53,13 +57,24 @@ class Units(Coordinates):
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
-        self.columns = _box_columns(policy)
-        self.action_range = _action_range(policy)
         self.statistics = None
+
+    # These two are found on first use, since a user may replace layers before training.
+
+    @cached_property
+    def columns(self) -> dict[Any, np.ndarray]:
+        return _box_columns(self.policy)
+
+    @cached_property
+    def action_range(self) -> Range | None:
+        return _action_range(self.policy)
 
     @property
     def statistics(self) -> th.Tensor | None:
-        """For each input in ``columns``: its count, mean, sum of squared deviations, minimum and maximum."""
+        """For each input in ``columns``: its count, mean, sum of squared deviations, minimum and maximum.
+
+        None until a batch has been observed. Before that, the network has not been fitted to any units.
+        """
         return self._statistics
 
     @statistics.setter
@@ -67,7 +82,7 @@ class Units(Coordinates):
         """The standardised features are ``(features - centre) * gain``."""
         self._statistics = statistics
         self.centre = self.gain = th.zeros(0)
-        if statistics is not None:
+        if statistics is not None and self.columns:
             count, mean, squares, low, high = statistics
             scale = th.stack([(squares / count).sqrt(), (high - low) / MAX_STANDARDIZED, RESOLUTION * mean.abs()])
             self.centre, self.gain = th.zeros(self.policy.features_dim), th.ones(self.policy.features_dim)
@@ -78,23 +93,37 @@ class Units(Coordinates):
 
     def observe(self, observations: Observations, ranks: Ranks) -> None:
         """Add a batch to the statistics."""
-        if self.columns:
-            parts, arrays = by_key(self.policy.observation_space), by_key(observations)
-            own = [_summary(arrays[key], parts[key], self.policy.normalize_images) for key in self.columns]
-            earlier = [] if self.statistics is None else [self.statistics.numpy()]
-            self.statistics = th.from_numpy(_pooled([*earlier, *ranks.gather(np.hstack(own))]))
+        if not self.columns:
+            self.statistics = th.zeros(5, 0)
+            return
+        parts, arrays = by_key(self.policy.observation_space), by_key(observations)
+        own = [_summary(arrays[key], parts[key], self.policy.normalize_images) for key in self.columns]
+        earlier = [] if self.statistics is None else [self.statistics.numpy()]
+        self.statistics = th.from_numpy(_pooled([*earlier, *ranks.gather(np.hstack(own))]))
 
     @property
     def first_layers(self) -> list[Layer]:
         """The actor's and the critic's layers that read the features, once there are statistics of those."""
-        if self.statistics is None:
+        if self.statistics is None or not self.columns:
             return []
         policy, mlps = self.policy, self.policy.mlp_extractor
         if hasattr(policy, "lstm_actor"):
             readers = [policy.lstm_actor, policy.lstm_critic or policy.critic]
         else:
-            readers = [next(iter(mlps.policy_net), policy.action_net), next(iter(mlps.value_net), policy.value_net)]
+            readers = [_first_of(mlps.policy_net, policy.action_net), _first_of(mlps.value_net, policy.value_net)]
         return [layer for layer in map(_input_layer, readers) if layer]
+
+    @property
+    def last_layers(self) -> list[Layer]:
+        """The layer that gives the mean of bounded actions, if there is one."""
+        layer = self.action_range and _input_layer(self.policy.action_net)
+        return [layer] if layer else []
+
+    @property
+    def rescaled_parameters(self) -> list[nn.Parameter]:
+        """Those that differ from the standardised ones, once the network has been fitted to its units."""
+        layers = [] if self.statistics is None else self.first_layers + self.last_layers
+        return list(dict.fromkeys(parameter for layer in layers for parameter in layer))
 
     def standard_gradient(self, gradient: th.Tensor, parameters: list[nn.Parameter]) -> th.Tensor:
         gradient = gradient.clone()
@@ -114,7 +143,7 @@ class Units(Coordinates):
 
     def _scale_outputs(self, parts: dict[nn.Parameter, th.Tensor]) -> None:
         if bounds := self.action_range:
-            for weight, bias in _parts_of([Layer(self.policy.action_net.weight, self.policy.action_net.bias)], parts):
+            for weight, bias in _parts_of(self.last_layers, parts):
                 weight.mul_(bounds.half_width[:, None])
                 bias.mul_(bounds.half_width)
 
@@ -127,8 +156,14 @@ def _action_range(policy: Any) -> Range | None:
     if last.out_features != space.low.size:
         return None
     low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-    half_width = np.where(high > low, (high - low) / 2, 1)
-    return Range(*th.tensor(np.array([(low + high) / 2, half_width])).to(last.weight))
+    bounded = (low < high) & (np.maximum(-low, high) < NO_BOUND)
+    middle = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
+    half_width = np.where(bounded, (high - low) / 2, 1)
+    return Range(th.tensor(middle).to(last.weight), th.tensor(half_width).to(last.weight))
+
+
+def _first_of(body: nn.Module, head: nn.Module) -> nn.Module:
+    return next(iter(body), head) if isinstance(body, nn.Sequential) else body
 
 
 def _input_layer(module: nn.Module | None) -> Layer | None:

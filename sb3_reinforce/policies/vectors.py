@@ -24,3 +24,9 @@ def unflatten(vector: th.Tensor, parameters: list[th.nn.Parameter]) -> list[th.T
 
 def zeros_like(parameters: list[th.nn.Parameter]) -> th.Tensor:
     return parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters)) if parameters else th.zeros(0)
+
+
+@th.no_grad()
+def assign(parameters: list[th.nn.Parameter], vector: th.Tensor) -> None:
+    for parameter, values in zip(parameters, unflatten(vector, parameters), strict=True):
+        parameter.copy_(values)

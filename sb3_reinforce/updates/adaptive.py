@@ -15,23 +15,27 @@ DECAY = 0.9  # the weight that earlier batches keep in the typical size of the g
 class AdaptiveUpdate(NaturalUpdate):
     """A natural step for the standardised weights. Unless ``target_kl`` is given, the step chooses its own KL.
 
-    ``min_std`` is in half-widths of the action's bounds.
+    ``min_std`` is a share of the action's larger bound.
     """
 
     target_kl: float | Schedule | None = None  # type: ignore[assignment]
     damping: float = 0.2
     fisher_steps: int = 512
-    min_std: float = 1e-3
+    min_std: float = 1e-5
     memory: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "weight": 0.0}, init=False)
+
+    @property
+    def chooses_its_kl(self) -> bool:
+        return self.target_kl is None
 
     def coordinates(self, inputs: UpdateInputs) -> Coordinates:
         return inputs.actor.units
 
     def kl_for(self, inputs: UpdateInputs, gradient_size: float, n_steps: float) -> float:
-        if self.target_kl is not None:
+        if not self.chooses_its_kl:
             return super().kl_for(inputs, gradient_size, n_steps)
         # A batch with less to say than usual takes a shorter step. At full length, noise would undo a good policy.
-        size = gradient_size * inputs.loss.divisor / n_steps**0.5
+        size = gradient_size * inputs.loss.divisor / n_steps**0.5  # for pure noise, the same in a batch of any size
         self.memory = {"total": DECAY * self.memory["total"] + size, "weight": DECAY * self.memory["weight"] + 1}
         typical = self.memory["total"] / self.memory["weight"]
         return inputs.experience.target_kl(n_steps) * min(1, size / typical) ** 2

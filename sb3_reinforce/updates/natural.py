@@ -16,7 +16,7 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import MAX_CHUNK_NUMBERS, Actor, Chunk
 from sb3_reinforce.policies.distributions import Factors, factors, kl_divergence
 from sb3_reinforce.policies.units import Coordinates
-from sb3_reinforce.policies.vectors import flat_gradient, flatten, unflatten
+from sb3_reinforce.policies.vectors import assign, flat_gradient, flatten, unflatten
 from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 
 Product = Callable[[th.Tensor], th.Tensor]
@@ -44,12 +44,16 @@ class NaturalUpdate(UpdateRule):
     min_std: float = 1e-6
 
     def __post_init__(self) -> None:
-        if self.target_kl is not type(self).target_kl:
+        if not self.chooses_its_kl:
             check.schedule("target_kl", self.target_kl)
         check.positive("damping", self.damping)
         check.count("cg_iterations", self.cg_iterations)
         check.count("fisher_steps", self.fisher_steps)
         check.positive("min_std", self.min_std)
+
+    @property
+    def chooses_its_kl(self) -> bool:
+        return False
 
     def step(self, inputs: UpdateInputs) -> dict[str, float]:
         actor, episodes, ranks = inputs.actor, inputs.loss.episodes, inputs.ranks
@@ -91,7 +95,7 @@ class NaturalUpdate(UpdateRule):
     @th.no_grad()
     def _keeping_min_std(self, actor: Actor, coordinates: Coordinates, change: th.Tensor) -> th.Tensor:
         parameters, bounds = actor.parameters, coordinates.action_range
-        log_unit = bounds.half_width.log() if bounds and not actor.uses_sde else 0
+        log_unit = (bounds.middle.abs() + bounds.half_width).log() if bounds and not actor.uses_sde else 0
         for parameter, part in zip(parameters, unflatten(change, parameters), strict=True):
             if parameter is getattr(actor.policy, "log_std", None):
                 part.clamp_(min=(np.log(self.min_std) + log_unit - parameter).clamp(max=0))
@@ -151,12 +155,8 @@ def line_search(inputs: UpdateInputs, change: th.Tensor, target_kl: float, n_ste
     parameters = actor.parameters
     start = flatten(parameters)
 
-    def move_to(weights: th.Tensor) -> None:
-        for parameter, values in zip(parameters, unflatten(weights, parameters), strict=True):
-            parameter.copy_(values)
-
     def evaluate(chunk: Chunk, weights: th.Tensor) -> Evaluation:
-        move_to(weights)
+        assign(parameters, weights)
         distribution = actor.distribution(chunk)
         return factors(distribution), chunk.log_probs(distribution), loss.ent_coef and chunk.entropies(distribution)
 
@@ -187,4 +187,4 @@ def line_search(inputs: UpdateInputs, change: th.Tensor, target_kl: float, n_ste
                 return kl
         return 0.0
     finally:  # also after Ctrl-C, on which the Zoo saves the model
-        move_to(accepted)
+        assign(parameters, accepted)

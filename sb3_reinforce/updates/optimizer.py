@@ -12,7 +12,8 @@ from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.running_statistics import has_batch_norm
-from sb3_reinforce.policies.vectors import unflatten
+from sb3_reinforce.policies.units import Units
+from sb3_reinforce.policies.vectors import assign, flatten, unflatten
 from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 
 # Adam ignores the scale of the reward as long as its epsilon is far below every real gradient.
@@ -37,11 +38,30 @@ class OptimizerUpdate(UpdateRule):
             )
         optimizer = inputs.actor.policy.optimizer
         update_learning_rate(optimizer, inputs.learning_rate)
-        descend(optimizer, inputs.actor.parameters, inputs.gradient)
+        descend(optimizer, inputs.actor.parameters, inputs.gradient, inputs.actor.units)
         return {"learning_rate": inputs.learning_rate}
 
 
-def descend(optimizer: th.optim.Optimizer, parameters: list[th.nn.Parameter], gradient: th.Tensor) -> None:
+def descend(
+    optimizer: th.optim.Optimizer, parameters: list[th.nn.Parameter], gradient: th.Tensor, units: Units
+) -> None:
+    """One step of the optimizer. For a network that has been fitted to its units, it is for the standardised weights.
+
+    A weight on an input of 50,000 is tiny, and a step of the usual size would wreck it.
+    """
+    own = set(parameters)
+    rescaled = [parameter for parameter in units.rescaled_parameters if parameter in own]
+    if not rescaled:
+        return _step(optimizer, parameters, gradient)
+    start = flatten(rescaled).detach()
+    assign(rescaled, th.zeros_like(start))  # so that they then hold the step alone
+    try:
+        _step(optimizer, parameters, units.standard_gradient(gradient, parameters))
+    finally:
+        assign(rescaled, start + units.real_change(flatten(rescaled).detach(), rescaled))
+
+
+def _step(optimizer: th.optim.Optimizer, parameters: list[th.nn.Parameter], gradient: th.Tensor) -> None:
     """One step of the optimizer for these parameters, and none for any others that it holds."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -65,7 +85,8 @@ def needs_optimizer(actor: Actor) -> bool:
     optimizer = actor.policy.optimizer
     has_convolutions = any(isinstance(module, th.nn.Conv2d) for module in actor.policy.modules())
     return (
-        type(optimizer) is not th.optim.Adam  # the policy's class has chosen it
+        type(optimizer) is not th.optim.Adam  # the policy's class has chosen it, or its settings
+        or bool(getattr(actor.policy, "optimizer_kwargs", {}).keys() - {"eps"})
         or not _is_library_default(optimizer.defaults["eps"])
         or actor.hides_distribution  # no KL can be measured
         or has_batch_norm(actor.policy)  # it would change the policy again after a step of a set KL

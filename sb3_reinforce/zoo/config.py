@@ -62,8 +62,9 @@ def clean(entry: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     if isinstance(changed := changes.get("update_kwargs"), dict) and "target_kl" in changed:
         entry.pop("target_kl", None)  # It is another spelling of the same setting, and would win over the change.
     entry = overridden({"policy": "MlpPolicy", "n_timesteps": DEFAULT_TIMESTEPS, **entry}, changes)
-    # The Zoo trains with None for these, but its enjoy script then fails on the saved config.
-    entry = {key: value for key, value in entry.items() if value is not None or key not in OPTIONAL_ZOO_SETTINGS}
+    # None is the default of these, and the Zoo fails where it is written out.
+    optional = {*OPTIONAL_ZOO_SETTINGS, "learning_rate", "gamma"}
+    entry = {key: value for key, value in entry.items() if value is not None or key not in optional}
     for name in ("n_timesteps", "n_envs", "frame_stack"):
         check.count(name, entry.get(name, 1))
     check.that(isinstance(entry["policy"], str), "policy", "the name of a policy", entry["policy"])
