@@ -36,7 +36,7 @@ def worker(source, setting, pipe):
     assert Path(sb3_reinforce.__file__).is_relative_to(source)
     th.set_num_threads(1)
     make_env, n_steps = SETTINGS[setting]
-    model = sb3_reinforce.REINFORCE("MlpPolicy", make_env(), n_steps=n_steps, seed=1000)
+    model = sb3_reinforce.REINFORCE("MlpPolicy", make_env(), n_steps=n_steps, update="gradient", seed=1000)
     train, learned = model.train, []
     model.train = lambda: (learned.append(model.rollout_buffer.size()), train())
     while pipe.recv():

@@ -50,12 +50,11 @@ def run_all(function, cases):
 
 
 def preset(algo, env_id):
-    """The Zoo's entry for this env or, failing that, for an earlier version of it."""
+    """The Zoo's entry for this env or, failing that, for an earlier version of it, or the default one."""
     path = zoo.PRESETS if algo == "reinforce" else Path(rl_zoo3.__file__).parent / "hyperparams" / f"{algo}.yml"
     entries = yaml.safe_load(path.read_text())
-    return entries.get(env_id) or next(
-        entry for name, entry in entries.items() if name.startswith(env_id.rstrip("0123456789"))
-    )
+    earlier = (entry for name, entry in entries.items() if name.startswith(env_id.rstrip("0123456789")))
+    return entries.get(env_id) or next(earlier, None) or entries["default"]
 
 
 def zoo_model(algo, env_id, entry, seed):

@@ -19,7 +19,9 @@ BYTES_PER_SECOND, SECONDS_PER_HOP = 1.25e9, 100e-6
 def worker():
     """What each rank runs. Rank 0 prints its timings and the exchanges that it took part in."""
     th.set_num_threads(1)
-    model = REINFORCE("MlpPolicy", gym.make("Hopper-v5"), n_steps=N_STEPS, seed=1000, distributed=True).learn(1)
+    model = REINFORCE(
+        "MlpPolicy", gym.make("Hopper-v5"), n_steps=N_STEPS, update="gradient", seed=1000, distributed=True
+    ).learn(1)
     seconds, sizes = [], []
     collector_class, dist = type(model._collector), th.distributed
     collect, all_reduce, all_gather = collector_class.collect, dist.all_reduce, dist.distributed_c10d.all_gather

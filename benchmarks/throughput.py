@@ -61,6 +61,7 @@ def mlp(env_id, n_envs):
     ours = REINFORCE("MlpPolicy", env(), seed=0)
     contestants = {
         "REINFORCE": learning(ours),
+        "Adam": learning(REINFORCE("MlpPolicy", env(), n_steps=max(200, 2048 // n_envs), update="gradient", seed=0)),
         "A2C": a2c(env()),
         "PPO": learning(PPO("MlpPolicy", env(), seed=0, **tuned)),
         "env": stepping(env()),
@@ -79,11 +80,13 @@ def native():
 
     contestants = {f"A2C, {n} envs in a DummyVecEnv": a2c(make_vec_env("CartPole-v1", n)) for n in (64, 256, 1024)}
     contestants["A2C through our adapter"] = a2c(env())
-    return rates({"REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=1024, seed=0)), **contestants})
+    return rates(
+        {"REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=1024, update="gradient", seed=0)), **contestants}
+    )
 
 
 def masked():
-    env = partial(make_vec_env, Tour, 8)
+    env = partial(make_vec_env, lambda: gym.wrappers.FlattenObservation(Tour(10)), 8)
     peer = MaskablePPO("MlpPolicy", env(), n_steps=256, batch_size=256, seed=0)
     return rates({"REINFORCE": learning(REINFORCE("MaskableMlpPolicy", env(), seed=0)), "MaskablePPO": learning(peer)})
 
@@ -102,7 +105,7 @@ def convolutional():
 
 
 OTHERS = {
-    "native vector CartPole-v1, 1,024 envs": native,
+    "native vector CartPole-v1, 1,024 envs, with Adam": native,
     "masked MLP, routing, 8 envs": masked,
     "LSTM of 64, CartPole-v1, 8 envs": recurrent,
     "CNN, 4x84x84 images, 8 envs": convolutional,
@@ -118,8 +121,9 @@ def main():
             [
                 f"{env_id}, {n_envs}",
                 f"{ours:,.0f}",
+                f"{found['Adam']:,.0f}",
                 *peer_rates,
-                f"{ours / best:.1f}x",
+                f"{ours / best:.1f}x, {found['Adam'] / best:.1f}x",
                 f"{ours / found['env']:.0%}",
                 f"{found['share']:.0%}",
             ]
@@ -127,6 +131,7 @@ def main():
     header = [
         "env, copies",
         "REINFORCE",
+        "with Adam",
         *names,
         "times the best peer",
         "of VecEnv.step alone",

@@ -1,4 +1,5 @@
 # Presets for the RL Zoo. Whatever an entry leaves out has REINFORCE's default.
+# An env has an entry only if that learns it sooner or better than the defaults do.
 
 default:
   policy: MlpPolicy
@@ -94,13 +95,6 @@ LunarLander-v3:
 
 # MuJoCo
 
-InvertedPendulum-v5:
-  policy: MlpPolicy
-  n_timesteps: 300_000
-  n_steps: 2000
-  update: natural
-  update_kwargs: {target_kl: lin_0.01}
-
 HalfCheetah-v5: &locomotion
   policy: MlpPolicy
   n_timesteps: 1_000_000
@@ -121,14 +115,6 @@ Swimmer-v5:
   policy_kwargs: dict(log_std_init=0)
   update_kwargs: {target_kl: lin_0.06}
 
-Walker2d-v5:
-  <<: *locomotion
-  n_envs: 2
-  n_steps: 2000
-  gamma: 0.99
-  policy_kwargs: dict(log_std_init=0)
-  update_kwargs: {target_kl: lin_0.06}
-
 Hopper-v5:
   <<: *locomotion
   n_envs: 2
@@ -138,10 +124,3 @@ Hopper-v5:
   ent_coef: lin_0.1
   policy_kwargs: dict(log_std_init=-0.3, activation_fn=nn.ReLU)
   update_kwargs: {target_kl: lin_0.05}
-
-InvertedDoublePendulum-v5:
-  <<: *locomotion
-  n_envs: 2
-  n_steps: 4000
-  gamma: 0.99
-  update_kwargs: {target_kl: lin_0.015}
