@@ -2,9 +2,22 @@
 
 from sb3_reinforce.baselines import Baseline
 from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv
+from sb3_reinforce.collecting.masks import VecActionMasks
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.policies.memory import MemoryPolicy, Steps
 from sb3_reinforce.policies.named import LinearPolicy
+from sb3_reinforce.policies.pointer import PointerPolicy
 from sb3_reinforce.reinforce import REINFORCE
 
 __version__ = "0.1.0"
-__all__ = ["REINFORCE", "Baseline", "Episodes", "GymnasiumVecEnv", "LinearPolicy"]
+__all__ = [
+    "REINFORCE",
+    "Baseline",
+    "Episodes",
+    "GymnasiumVecEnv",
+    "LinearPolicy",
+    "MemoryPolicy",
+    "PointerPolicy",
+    "Steps",
+    "VecActionMasks",
+]

@@ -17,7 +17,7 @@ from sb3_reinforce import options
 from sb3_reinforce.baselines import Baseline, ValueBaseline
 from sb3_reinforce.collecting import random_states
 from sb3_reinforce.collecting.collector import Collector
-from sb3_reinforce.collecting.plan import Plan, even_quotas
+from sb3_reinforce.collecting.plan import Plan, even_quotas, playable_groups
 from sb3_reinforce.collecting.temporary_changes import left_as_found
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.distributed import Ranks
@@ -186,7 +186,9 @@ def _sample(
     env = as_vec_env(env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
     rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=(seed,)))
-    quotas = [even_quotas(count, group_size, greedy, env.num_envs, rng) for count in counts]
+    quotas = [
+        even_quotas(playable_groups(count, group_size, env), group_size, greedy, env.num_envs, rng) for count in counts
+    ]
     with left_as_found(env):
         collector = Collector(env, group_size is not None, random_states.draw_new(env, rng))
         plans = (Plan(replace(model.training_options, gamma=model.gamma), each, 0, None) for each in quotas)

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
@@ -15,19 +16,18 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, get_system_info, set_random_seed
+from stable_baselines3.common.utils import FloatSchedule, get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines import Baseline, ValueBaseline
-from sb3_reinforce.collecting import random_states
+from sb3_reinforce.collecting import masks, random_states
 from sb3_reinforce.collecting.collector import Collector
 from sb3_reinforce.collecting.history import History
 from sb3_reinforce.collecting.loop import EnvStep, StepHook
@@ -60,7 +60,8 @@ from sb3_reinforce.options import (
 )
 from sb3_reinforce.policies import new_weights, numpy_sampler, scale_warning
 from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
-from sb3_reinforce.policies.named import POLICY_ALIASES
+from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
+from sb3_reinforce.policies.pointer import PointerPolicy
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
@@ -82,7 +83,8 @@ class REINFORCE(OnPolicyAlgorithm):
     The arguments from ``learning_rate`` to ``max_grad_norm`` are attributes too, and assigning one takes effect.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``,
-        ``"Maskable{Mlp,Cnn,MultiInput}Policy"``, ``"{Mlp,Cnn,MultiInput}LstmPolicy"``, or a policy class.
+        ``"Maskable{Mlp,Cnn,MultiInput}Policy"``, ``"{Mlp,Cnn,MultiInput}LstmPolicy"``,
+        ``"Maskable{Mlp,Cnn,MultiInput}LstmPolicy"``, ``"PointerPolicy"``, or a policy class.
     :param env: An env id, a Gymnasium env, an SB3 ``VecEnv``, or a Gymnasium or EnvPool vector env.
     :param learning_rate: A number, or a function of the remaining progress (1 to 0). Giving one selects Adam.
     :param n_steps: Each env runs episodes until it has this many steps for the update; the last is finished.
@@ -123,6 +125,8 @@ class REINFORCE(OnPolicyAlgorithm):
     _stock_optimizer: th.optim.Optimizer | None = None  # the policy's, unless the user or the policy has chosen it
     _stock_schedule: Schedule | None = None  # the lr_schedule that was made from learning_rate
     _ranks = Ranks()
+    _mask_source: str | None = None  # where the masks of the last batch came from
+    _has_warned_of_masks = False
     _resuming: bool  # True from load() until training goes on
     _weight_watch: WeightWatch | None = None  # while any rank has a callback
     _collector: Collector | None = None
@@ -217,7 +221,7 @@ class REINFORCE(OnPolicyAlgorithm):
         :param tb_log_name: The name of the run in TensorBoard.
         :param reset_num_timesteps: False to go on counting from earlier training.
         :param progress_bar: Show a progress bar.
-        :param use_masking: False to let a maskable policy ignore the env's masks.
+        :param use_masking: False to ignore the env's masks.
         """
         holds = check.is_number(total_timesteps) and total_timesteps >= 0
         check.that(holds, "total_timesteps", "a number of 0 or more", total_timesteps)
@@ -269,9 +273,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self.n_batches += 1
         with self._watching_for_resets(env, callback):
             collector = self._collector_for(env)
-            self._plan = self._plan_batch(
-                rng, n_rollout_steps if overrides_n_steps else None, collector.idle_envs_are_free
-            )
+            self._plan = self._plan_batch(collector, rng, n_rollout_steps if overrides_n_steps else None)
             episodes = self._collect_episodes(collector, callback, rng)
             if episodes is None:
                 return False
@@ -331,23 +333,37 @@ class REINFORCE(OnPolicyAlgorithm):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The policy's action, and for an LSTM its next state.
+        """The policy's action, and for a policy with memory its next state.
 
         :param observation: One observation, or a batch.
-        :param state: An LSTM's state, as last returned.
-        :param episode_start: Where True, an LSTM's state is cleared.
+        :param state: The state of a policy with memory, as last returned.
+        :param episode_start: Where True, that state is cleared.
         :param deterministic: Take the likeliest action.
         :param action_masks: The allowed actions, for a maskable policy.
         """
-        if isinstance(self.policy, MaskableActorCriticPolicy):
-            if action_masks is None and hasattr(observation, "action_masks"):
-                action_masks = observation.action_masks()  # from the Zoo, which never passes masks
+        if self.actor.masked:
+            if action_masks is None:
+                action_masks = self._masks_in(observation)
             return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
         check.that(action_masks is None, "action_masks", "None unless the policy is maskable", action_masks)
         if self.use_sde and not deterministic:
             first = next(iter(by_key(self.policy.obs_to_tensor(observation)[0]).values()))
             self.policy.reset_noise(len(first))  # new noise at every step, as in training
         return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def _masks_in(self, observation: Any) -> np.ndarray | None:
+        if hasattr(observation, "action_masks"):  # from VecActionMasks
+            return observation.action_masks()
+        if self._mask_source == masks.OBSERVATION:
+            return np.asarray(observation[masks.KEY], bool)
+        if self._mask_source and not self._has_warned_of_masks:
+            self._has_warned_of_masks = True
+            warnings.warn(
+                f"This policy was trained with the masks of the env's {self._mask_source}, and without them it may "
+                "choose forbidden actions. Pass predict() action_masks, or wrap the env in VecActionMasks.",
+                stacklevel=3,
+            )
+        return None
 
     def _adapt_to_units(self, episodes: Episodes) -> None:
         """Take in the batch's observations, and fit a new network to them. No action's probability changes."""
@@ -357,7 +373,10 @@ class REINFORCE(OnPolicyAlgorithm):
         if self._as_built is None:
             return
         new, self._as_built = new_weights.untouched(self.policy, self._as_built), None
-        standardized = adaptive and new_weights.standardize_first_layers(self.actor.units, new)
+        if isinstance(self.policy, PointerPolicy):
+            standardized = self.policy.fit_to_first_batch(episodes, self._ranks)
+        else:
+            standardized = adaptive and new_weights.standardize_first_layers(self.actor.units, new)
         if self.rank == 0:
             scale_warning.warn_of_badly_scaled_actions(self.actor, new)
             if not standardized:
@@ -365,12 +384,12 @@ class REINFORCE(OnPolicyAlgorithm):
 
     # Collecting
 
-    def _plan_batch(self, rng: np.random.Generator, n_steps: int | None = None, envs_take_turns: bool = False) -> Plan:
+    def _plan_batch(self, collector: Collector, rng: np.random.Generator, n_steps: int | None = None) -> Plan:
         baseline, history, ranks = self.fitted_baseline, self._history, self._ranks
         options = replace(self.training_options, gamma=self.gamma, n_steps=n_steps or self.training_options.n_steps)
-        take_turns = envs_take_turns and not baseline.group_size and ranks.count == 1
+        take_turns = collector.idle_envs_are_free and not baseline.group_size and ranks.count == 1
         options = with_default_batch(options, Options.batch_steps(self.update), history, self.n_envs, ranks, take_turns)
-        return plan_batch(options, baseline, history, self.n_envs, ranks, rng)
+        return plan_batch(options, baseline, history, collector.env, ranks, rng)
 
     def _collect_episodes(
         self, collector: Collector, callback: BaseCallback, rng: np.random.Generator
@@ -397,6 +416,7 @@ class REINFORCE(OnPolicyAlgorithm):
             gamma = self.training_options.discount(self.update, self._experience.after(episodes, ranks))
             for batch in filter(None, (episodes, episodes.references)):
                 batch.gamma = gamma
+        self._mask_source = None if episodes.masks is None else collector.mask_source
         logs.record_rollout(self.logger, episodes, n_steps, ranks)
         self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
         return episodes
@@ -569,7 +589,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self._ranks = TorchRanks() if self.distributed else Ranks()
         self._history = History.blank(self.n_envs, self._ranks.count)
         self._setup_lr_schedule()
-        sde: Any = {} if issubclass(self.policy_class, MaskableActorCriticPolicy) else {"use_sde": self.use_sde}
+        sde: Any = {} if takes_masks(self.policy_class) else {"use_sde": self.use_sde}
         with _BUILDING:
             self.set_random_seed(self.seed)
             policy = self.policy_class(*both_spaces, self.lr_schedule, **sde, **self.policy_kwargs)
@@ -705,8 +725,7 @@ class REINFORCE(OnPolicyAlgorithm):
         saved = saved_file.read(path, custom_objects or {}, print_system_info)
         if env is not None:
             env = cls._wrap_env(env, saved.settings.get("verbose", 0))
-            check_for_correct_spaces(env, saved.settings["observation_space"], saved.settings["action_space"])
-            saved.settings["n_envs"] = env.num_envs
+            saving.fit_to_env(saved.settings, saved.state, env)
         model = cls(policy=saved.settings["policy_class"], env=env, device=device, _init_setup_model=False)
 
         before = vars(model) | vars(model.training_options) | saved.settings

@@ -121,6 +121,58 @@ class Masked(Noise):
         return super().step(action)
 
 
+class MasksIn(gym.Env):
+    """``Masked``, with its masks in the "info" or in the "observation" and not in a method."""
+
+    def __init__(self, place):
+        self.inner, self.place = Masked(), place
+        self.observation_space, self.action_space = self.inner.observation_space, self.inner.action_space
+        if place == "observation":
+            masks = spaces.Box(0, 1, (3,), np.int8)
+            self.observation_space = spaces.Dict(observation=self.observation_space, action_mask=masks)
+
+    def with_masks(self, observation, *rest):
+        masks = {"action_mask": self.inner.action_masks().astype(np.int8)}
+        return (
+            (observation, *rest, masks) if self.place == "info" else ({"observation": observation, **masks}, *rest, {})
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.with_masks(self.inner.reset(seed=seed)[0])
+
+    def step(self, action):
+        return self.with_masks(*self.inner.step(action)[:4])
+
+
+class Picks(gym.Env):
+    """Pick distinct candidates, up to candidate 0 or all but one. ``choose`` turns a reset's seed into an instance."""
+
+    def __init__(self, n, choose=None):
+        self.n, self.choose = n, choose or (lambda _: self.np_random.integers(2**31))
+        self.observation_space = spaces.Dict(candidates=box(n, 2), candidate_state=box(n, 1), context=box(2))
+        self.action_space = spaces.Discrete(n)
+
+    def observe(self):
+        parts = self.candidates, self.candidates[:, :1] * self.last, [self.last, self.open.mean()]
+        return dict(zip(("candidates", "candidate_state", "context"), (np.float32(x) for x in parts), strict=True))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.candidates = np.random.default_rng(self.choose(seed)).uniform(-1, 1, (self.n, 2))
+        self.open, self.last = np.ones(self.n, bool), 0.5
+        return self.observe(), {}
+
+    def action_masks(self):
+        return self.open
+
+    def step(self, action):
+        assert self.open[action], "masked action"
+        reward = 5 * self.last * self.candidates[action, 0]
+        self.open[action], self.last = False, self.candidates[action, 1]
+        return self.observe(), reward, bool(action == 0 or self.open.sum() == 1), False, {}
+
+
 class Bandit(gym.Env):
     """One step, one constant observation."""
 
@@ -149,3 +201,5 @@ class Unknown(VecEnvWrapper):
 
 
 gym.register("test/Masked-v0", Masked)
+gym.register("test/MasksInInfo-v0", MasksIn, kwargs={"place": "info"})
+gym.register("test/Picks-v0", Picks, kwargs={"n": 5})

@@ -10,7 +10,7 @@ from sb3_reinforce.collecting.history import Report
 def train_on(model, episodes):
     """One update from these episodes, in place of a batch that the model collects."""
     model._setup_learn(1, reset_num_timesteps=False)
-    plan = model._plan_batch(np.random.default_rng(0))
+    plan = model._plan_batch(model._collector_for(model.env), np.random.default_rng(0))
     counted_in_advance = model.n_episodes or model.fitted_baseline.compares_episodes
     model._plan = replace(plan, expected_episodes=None) if counted_in_advance else plan
     model.rollout_buffer.fill(episodes, model.fitted_baseline.predict, model.actor.log_probs)

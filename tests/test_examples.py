@@ -1,9 +1,22 @@
 """Each example at a small size."""
 
+from pathlib import Path
+
 import pytest
 from stable_baselines3 import PPO
 
-from examples import cartpole, linear_gaussian, linear_softmax, maze, memory, ppo_pipeline, routing, short_corridor
+from examples import (
+    cartpole,
+    knapsack,
+    linear_gaussian,
+    linear_softmax,
+    maze,
+    memory,
+    ppo_pipeline,
+    routing,
+    short_corridor,
+    transformer,
+)
 from sb3_reinforce import REINFORCE
 
 
@@ -42,9 +55,16 @@ def test_ppo_pipeline():
     assert min(scores[PPO], scores[REINFORCE]) > 50
 
 
-def test_routing(monkeypatch):
-    ticks = iter(range(10**9))
-    monkeypatch.setattr(routing.time, "process_time", lambda: next(ticks))  # a "second" per step, on any machine
-    lengths = routing.main(seconds=1500, seeds=[0], n_instances=50)
-    assert lengths["nearest neighbour"][0] < 3.5
-    assert lengths["REINFORCE, groups of 4"][0] < 4.6  # a random tour averages 5.2
+def test_routing(tmp_path):
+    assert routing.main(tmp_path / "figure.png", n_steps=60_000) < 6  # a random tour averages 10.4
+    assert (tmp_path / "figure.png").exists()
+
+
+def test_knapsack():
+    learned, heuristic = knapsack.main(20_000, n_instances=50)
+    assert learned > 0.95 * heuristic  # random packing gets three quarters of it
+
+
+def test_transformer():
+    assert transformer.main(20_000) == 1
+    assert len(Path(transformer.__file__).read_text().splitlines()) < 60

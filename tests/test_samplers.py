@@ -53,7 +53,7 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
     assert np.isclose(fast, slow, atol=1e-4).mean() > 0.9999
 
     with th.no_grad():
-        distribution, _ = model.actor.next_distribution(model.actor.tensors(observations), masks, None)
+        distribution = model.actor.distribution_for(model.actor.tensors(observations), masks)
     parts, draws = factors(distribution), fast.reshape(4, n_draws, -1)
     if isinstance(action_space, spaces.Box):
         z = (draws - parts[0].loc[::n_draws, None].numpy()) / parts[0].scale[::n_draws, None].numpy()

@@ -97,11 +97,19 @@ def test_a_missing_model_is_not_fetched(zoo, monkeypatch):
         zoo("enjoy")
 
 
-def test_evaluation_and_enjoy_are_masked(zoo, capsys):
+@pytest.mark.parametrize(
+    ("env", "params"),
+    [
+        ("test/Masked-v0", "policy:MaskableMlpPolicy normalize:True"),
+        ("test/MasksInInfo-v0", "policy:MaskableMlpLstmPolicy policy_kwargs:dict(lstm_hidden_size=4)"),
+        ("test/Picks-v0", "policy:PointerPolicy"),
+    ],
+)
+def test_evaluation_and_enjoy_are_masked(env, params, zoo, capsys):
     """The env fails on a masked action."""
-    options = "--env test/Masked-v0 -n 200 -params policy:MaskableMlpPolicy normalize:True"
+    options = f"--env {env} -n 200 -params {params}"
     zoo(f"train --eval-freq 50 {options}")
-    zoo("enjoy --env test/Masked-v0 --no-render -n 100")
+    zoo(f"enjoy --env {env} --no-render -n 100")
     zoo(f"train -optimize --n-trials 1 --no-optim-plots {options}")
     output = capsys.readouterr().out
     assert "Eval num_timesteps" in output and "Mean reward" in output and "Best trial" in output

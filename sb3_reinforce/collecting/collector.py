@@ -1,16 +1,17 @@
 """Plays the batches that the model plans, and keeps track of the envs between them."""
 
-from typing import Any
+import warnings
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce.collecting import memory, random_states
 from sb3_reinforce.collecting.drivers import InProcessDriver
-from sb3_reinforce.collecting.env_checks import MaskReader, warn_of_unshared_starts
+from sb3_reinforce.collecting.env_checks import warn_of_unshared_starts
 from sb3_reinforce.collecting.gymnasium_adapter import has_reset_steps
 from sb3_reinforce.collecting.history import Report
 from sb3_reinforce.collecting.loop import Loop, StepHook
+from sb3_reinforce.collecting.masks import INFO, METHOD, OBSERVATION, MaskReader, mask_source
 from sb3_reinforce.collecting.plan import Plan
 from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
@@ -20,7 +21,7 @@ from sb3_reinforce.observations import map_arrays
 from sb3_reinforce.options import Options
 from sb3_reinforce.policies import numpy_sampler
 from sb3_reinforce.policies.actors import Actor
-from sb3_reinforce.policies.sampling import Sampler, TorchSampler, action_converter
+from sb3_reinforce.policies.sampling import EnvMemories, Sampler, TorchSampler, action_converter
 
 
 class Collector:
@@ -35,6 +36,8 @@ class Collector:
         self.stepper = make_stepper(env, shares_starts)
         options = list(vars(env.unwrapped).get("_options", ()))
         self.first_observations = self.stepper.open()
+        self.mask_source = mask_source(env)
+        self._has_warned_of_masks = False
         if any(options) and (states or shares_starts):  # they are meant for an episode that is played
             env.set_options(options)
         if states:
@@ -43,7 +46,7 @@ class Collector:
         self.watch = ResetWatch(env)
         self.n_steps = 0  # taken in the last batch, whether learned from or not
         self._played: list[tuple[int, int]] | None = None
-        self._lstm_states: dict[Actor, Any] = {}  # of the episodes that run on into the next batch
+        self._memories: dict[Actor, EnvMemories | None] = {}  # of the episodes that run on into the next batch
 
     @property
     def idle_envs_are_free(self) -> bool:
@@ -60,7 +63,7 @@ class Collector:
     ) -> Episodes | None:
         """One batch, or None if ``on_step`` stopped it."""
         env, stepper, self.n_steps, self._played = self.env, self.stepper, 0, None
-        mask_reader = MaskReader(env) if actor.masked and use_masks else None
+        mask_reader = self._mask_reader(actor) if use_masks else None
         to_env, step_bytes = action_converter(actor.policy), memory.bytes_per_step(env.observation_space)
         actor.policy.set_training_mode(False)
         if stepper.driver:
@@ -75,12 +78,12 @@ class Collector:
             for quota in plan.quotas:
                 recording = Recording(env.num_envs, env.observation_space, has_reset_steps(env))
                 sampler = self._sampler(actor, None if quota.greedy else rng)
-                sampler.memory = self._lstm_states.get(actor)
+                sampler.memory = self._memories.get(actor) or sampler.memory
                 loop = Loop(quota, recording, plan.options, stepper, self.watch, sampler, to_env, mask_reader, on_step)
                 loops["greedy" if quota.greedy else "sampled"] = loop
                 if not loop.run():
                     return None
-                self._lstm_states = {actor: sampler.memory}
+                self._memories = {actor: sampler.memory} if stepper.last_step else {}
         except BaseException as error:
             stepper.require_reset()
             if isinstance(error, MemoryError):
@@ -108,10 +111,27 @@ class Collector:
             self.n_steps, self._played, [None if n in freshly_reset else state for n, state in enumerate(states)]
         )
 
+    def _mask_reader(self, actor: Actor) -> MaskReader | None:
+        if self.mask_source and actor.masked:
+            return MaskReader(self.env, self.mask_source)
+        if actor.needs_masks:
+            raise ValueError(
+                f"A maskable policy needs an env with an {METHOD} method, an {OBSERVATION} or an {INFO}. Wrap the "
+                "env in sb3_contrib.common.wrappers.ActionMasker, or call learn(use_masking=False)."
+            )
+        if self.mask_source and not self._has_warned_of_masks:
+            self._has_warned_of_masks = True
+            warnings.warn(
+                f"The env says in {self.mask_source} which actions are allowed, but this policy ignores that. Put "
+                '"Maskable" before its name, as in "MaskableMlpPolicy", or call learn(use_masking=False).',
+                stacklevel=1,
+            )
+        return None
+
     def _sampler(self, actor: Actor, rng: np.random.Generator | None) -> Sampler:
         if numpy_sampler.supports(actor.policy):
             return numpy_sampler.NumpySampler(actor.policy, rng)
-        return TorchSampler(actor, rng, self.env.num_envs)
+        return TorchSampler(actor, rng, self.env.num_envs, self.shares_starts)
 
     def _finish(self, recording: Recording, actor: Actor, options: Options) -> Episodes:
         episodes, finals = recording.finish(by_group=self.shares_starts)

@@ -172,8 +172,9 @@ class WholeEnvDriver(Driver):
 
     def __init__(self, base: Any) -> None:
         super().__init__(base)
-        self._is_playing = np.zeros(self.n_envs, bool)
+        self.is_playing = np.zeros(self.n_envs, bool)
         self._observations: Any = None
+        self.restarted: list[int] = []  # the copies whose episode the last step ended, reported or not
         self._seeded = False
         self._unchanged_starts: dict[int, list[bytes]] = {}
 
@@ -190,16 +191,16 @@ class WholeEnvDriver(Driver):
             before, self._observations = self._observations, self.base.reset()
             self._refuse_idle_reset(before, seeds)
         self.freshly_reset = set()
-        self._is_playing[:] = True
+        self.is_playing[:] = True
         self.active = list(range(self.n_envs))
         self.pause(set(range(self.n_envs)) - starts.keys())
         return self._observations
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         self._observations, rewards, dones, infos = self.base.step(actions)
-        self.rewarded = self.playing
+        self.rewarded, self.restarted = self.playing, dones.nonzero()[0].tolist()
         if len(self.playing) < self.n_envs:
-            rewards, dones = np.where(self._is_playing, rewards, 0), dones & self._is_playing
+            rewards, dones = np.where(self.is_playing, rewards, 0), dones & self.is_playing
         # Only a reset of all copies can seed one, so where starts are shared each plays a single episode.
         self.ended = dones.nonzero()[0].tolist()
         if finished := {env for env in self.ended if self._seeded or self.claim(env) is None}:
@@ -207,8 +208,8 @@ class WholeEnvDriver(Driver):
         return self._observations, rewards, dones, infos
 
     def pause(self, envs: set[int]) -> None:
-        self._is_playing[list(envs)] = False
-        self.playing = np.flatnonzero(self._is_playing).tolist()
+        self.is_playing[list(envs)] = False
+        self.playing = np.flatnonzero(self.is_playing).tolist()
         self.active = self.active if self.playing else []
 
     def _refuse_idle_reset(self, before: Any, seeds: list[int]) -> None:

@@ -7,11 +7,9 @@ from math import isfinite
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_reinforce.collecting.gymnasium_adapter import has_reset_steps
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key
 
@@ -50,50 +48,6 @@ def finite_check(env: VecEnv) -> Callable[[Any, np.ndarray, int], None]:
         check(observations, rewards, step)
 
     return check_raw_too
-
-
-class MaskReader:
-    """Fetches the allowed actions as an (envs, logits) array."""
-
-    def __init__(self, env: VecEnv) -> None:
-        if not env.has_attr("action_masks"):
-            raise ValueError(
-                "A maskable policy needs an env with an action_masks() method. Wrap the env in "
-                "sb3_contrib.common.wrappers.ActionMasker, or call learn(use_masking=False)."
-            )
-        self.env = env
-        space = env.action_space
-        if isinstance(space, spaces.MultiBinary):
-            sizes = np.full(space.n, 2)
-        else:
-            sizes = np.atleast_1d(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)  # type: ignore[attr-defined]
-        self.width, self.offsets = int(sizes.sum()), np.cumsum(sizes) - sizes
-
-    def read(self, envs: list[int], step: int) -> np.ndarray:
-        """One row for each of these envs."""
-        found = self.env.env_method("action_masks", indices=None if len(envs) == self.env.num_envs else envs)
-        try:
-            masks = np.array(found, dtype=bool).reshape(len(envs), self.width)
-        except ValueError:  # perhaps one array for each part of the action, of different sizes
-            masks = np.array([self._joined(mask, env) for mask, env in zip(found, envs, strict=True)])
-        possible = np.logical_or.reduceat(masks, self.offsets, axis=1)
-        if np.count_nonzero(possible) < possible.size:
-            for row in np.flatnonzero(~possible.all(axis=1)).tolist():
-                if not (has_reset_steps(self.env) and self.env.unwrapped.awaiting_reset[envs[row]]):  # type: ignore[attr-defined]
-                    raise ValueError(
-                        f"The action mask of env {envs[row]} allows no action at step {step} of the batch."
-                    )
-                masks[row] = True  # its episode is over, and it will ignore the action
-        return masks
-
-    def _joined(self, mask: Any, env: int) -> np.ndarray:
-        parts = mask if isinstance(mask, list | tuple | np.ndarray) else [mask]
-        joined = np.concatenate([np.zeros(0), *map(np.ravel, parts)]).astype(bool)
-        if len(joined) != self.width:
-            raise ValueError(
-                f"action_masks() of env {env} gave {len(joined)} entries; {self.env.action_space} needs {self.width}."
-            )
-        return joined
 
 
 def reward_as_number(reward: Any) -> float:

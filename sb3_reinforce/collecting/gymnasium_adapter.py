@@ -45,6 +45,7 @@ class GymnasiumVecEnv(VecEnv):
         self._backend = backend_of(env.unwrapped)
         self._scores = scores_of(self._backend)
         self.has_copies = isinstance(self._backend, Copies)
+        self.seeds_each_copy = self._backend.seeds_each_copy
         self._is_wrapped = env is not env.unwrapped
         self._named_mode = _named_mode(env)
         self._mode = self._named_mode or AutoresetMode.NEXT_STEP
@@ -67,7 +68,7 @@ class GymnasiumVecEnv(VecEnv):
         observations, infos = self._call("reset", seed=seed, options=_options_argument(self._options))
         if not isinstance(infos, dict):
             raise ValueError("The vector env must return its infos as one dict: remove the DictInfoToList wrapper.")
-        self.reset_infos = _Infos(self.num_envs, infos, {})  # type: ignore[assignment]
+        self.reset_infos = Infos(self.num_envs, infos, {})  # type: ignore[assignment]
         self._scores.restart()
         self.awaiting_reset, self._late_endings = np.zeros(self.num_envs, bool), {}
         self._reset_seeds()
@@ -99,7 +100,7 @@ class GymnasiumVecEnv(VecEnv):
             observations, reset_infos = self._call("reset", options={"reset_mask": dones.copy()})
         if endings:
             self.reset_infos.renew(endings, reset_infos)  # type: ignore[attr-defined]
-        infos = _Infos(self.num_envs, unrecorded, {"TimeLimit.truncated": False})
+        infos = Infos(self.num_envs, unrecorded, {"TimeLimit.truncated": False})
         infos.made.update(endings)
         # The env may write its next observations into the same arrays.
         return deepcopy(observations), rewards, dones, infos
@@ -202,7 +203,7 @@ class GymnasiumVecEnv(VecEnv):
             raise ValueError("A Gymnasium vector env can only change or call all of its copies: pass indices=None.")
 
 
-class _Infos(Sequence):
+class Infos(Sequence):
     """SB3's one dict per env, made when asked for from Gymnasium's one dict of arrays."""
 
     def __init__(self, n_envs: int, batched: dict[str, Any], extra: dict[str, Any]) -> None:
@@ -252,6 +253,11 @@ def _copy_rows(observations: Any, envs: np.ndarray) -> Any:
     if isinstance(observations, tuple):
         return list(zip(*(_copy_rows(part, envs) for part in observations), strict=True))
     return observations[envs]
+
+
+def takes_one_seed(env: VecEnv) -> bool:
+    """Whether one seed starts all the copies, so that two of them cannot be given the same start at once."""
+    return isinstance(env.unwrapped, GymnasiumVecEnv) and not env.unwrapped.seeds_each_copy
 
 
 def has_reset_steps(env: VecEnv) -> bool:

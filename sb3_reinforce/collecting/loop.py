@@ -10,7 +10,8 @@ import numpy as np
 
 from sb3_reinforce.collecting import memory
 from sb3_reinforce.collecting.drivers import without_ending
-from sb3_reinforce.collecting.env_checks import MaskReader, finite_check
+from sb3_reinforce.collecting.env_checks import finite_check
+from sb3_reinforce.collecting.masks import LastStep, MaskReader
 from sb3_reinforce.collecting.plan import Quota
 from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
@@ -57,6 +58,7 @@ class Loop:
     n_steps: int = 0  # taken so far, whether learned from or not
     starting: dict[int, int] = field(default_factory=dict)  # env: group, of the episodes that the next step begins
     interruptions: int = 0
+    last_step: LastStep | None = None  # kept only for the masks
 
     def __post_init__(self) -> None:
         self._check_finite = finite_check(self.stepper.env)
@@ -82,7 +84,9 @@ class Loop:
             # The policy acts only for the envs that are not waiting.
             seen = observations if rows is None else take(observations, rows)
             if self.mask_reader:
-                masks = self.mask_reader.read(active, recording.step)
+                masks = self.mask_reader.read(active, seen, self.last_step, recording.step)
+            if self.sampler.memory:
+                self.sampler.memory.rewind(stepper.between_episodes)
             actions = self.sampler.sample(seen, masks, rows)
             recording.add_decision(rows, seen, actions, masks)
 
@@ -92,6 +96,8 @@ class Loop:
             self.n_steps += len(active)
             self._check_finite(new_observations, rewards, recording.step)
             ended = dones.nonzero()[0].tolist()
+            if self.mask_reader:
+                self.last_step = LastStep(infos, stepper.restarted(ended))
 
             interrupted = False
             if self.on_step is not None:
@@ -116,8 +122,13 @@ class Loop:
     def _start(self) -> Any:
         observations = self.stepper.start(self._claim)
         self._check_finite(observations, NO_REWARDS, 0)
-        self.sampler.clear_memory(list(self.starting))
+        self.last_step = self.stepper.last_step
+        self._forget(list(self.starting) if self.last_step else self.stepper.active)
         return observations
+
+    def _forget(self, envs: list[int]) -> None:
+        if self.sampler.memory:
+            self.sampler.memory.starting[envs] = True
 
     def _claim(self, env: int) -> dict[str, Any] | None:
         """The stepper asks this whenever an env can begin an episode. See ``Claim``."""
@@ -135,7 +146,7 @@ class Loop:
         return bool(self.starting) or any(self.quota.next_group(n, *self.recording.played(n)) is not None for n in envs)
 
     def _end_episodes(self, ended: list[int], observations: Any, infos: Any) -> None:
-        self.sampler.clear_memory(ended)
+        self._forget(ended)
         for env in ended:
             if env in self.recording.running:
                 info, final, self.interruptions = infos[env], None, 0

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.baselines import Baseline
 from sb3_reinforce.baselines.fitted import FittedBaseline
+from sb3_reinforce.collecting.gymnasium_adapter import takes_one_seed
 from sb3_reinforce.collecting.history import History
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.options import Options
@@ -76,7 +78,7 @@ def warn_of_few_updates(total_steps: float, batch_steps: float) -> bool:
 
 
 def plan_batch(
-    options: Options, baseline: Baseline, history: History, n_envs: int, ranks: Ranks, rng: np.random.Generator
+    options: Options, baseline: Baseline, history: History, env: VecEnv, ranks: Ranks, rng: np.random.Generator
 ) -> Plan:
     """The next batch.
 
@@ -84,12 +86,14 @@ def plan_batch(
     with the others, would bias the gradient. Both use the number that earlier batches predict instead.
     """
     assert options.n_steps is not None
+    n_envs = env.num_envs
     n_steps, length, size = options.n_steps, history.typical_length or 1, baseline.group_size or 1
     expected_steps = options.n_episodes * length / ranks.count if options.n_episodes else max(n_steps, length) * n_envs
     if options.n_episodes or baseline.group_size:
         total = options.n_episodes or max(2, size * history.episodes_in(n_steps / size) * n_envs * ranks.count)
-        quotas = even_quotas(ranks.share(total // size), baseline.group_size, baseline.greedy_reference, n_envs, rng)
-        return Plan(options, quotas, expected_steps, total)
+        n_groups = playable_groups(total // size, baseline.group_size, env, ranks.count)
+        quotas = even_quotas(ranks.share(n_groups), baseline.group_size, baseline.greedy_reference, n_envs, rng)
+        return Plan(options, quotas, expected_steps, n_groups * size)
 
     # An episode can only be compared with others if there are two. A baseline that has not been fitted does that too.
     compares = baseline.compares_episodes or (isinstance(baseline, FittedBaseline) and not history.typical_length)
@@ -100,6 +104,15 @@ def plan_batch(
         return Plan(options, [Quota([[0] * count for count in own])], expected_steps, int(counts.sum()))
     expected_episodes = history.episodes_in(n_steps) * n_envs * ranks.count if history.typical_length else None
     return Plan(options, [Quota([[0] * least] * n_envs, n_steps)], expected_steps, expected_episodes)
+
+
+def playable_groups(n_groups: int, group_size: int | None, env: VecEnv, n_ranks: int = 1) -> int:
+    """An env that takes one seed plays a group in each copy, by being reset with that seed once for each episode.
+
+    All its copies are stepped in any case, so the number of groups is rounded up to leave none idle.
+    """
+    at_once = env.num_envs * n_ranks if group_size and takes_one_seed(env) else 1
+    return ceil(n_groups / at_once) * at_once
 
 
 def even_quotas(

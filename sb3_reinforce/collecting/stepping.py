@@ -12,7 +12,8 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_reinforce.collecting.drivers import Claim, Driver, InProcessDriver, SubprocessDriver, WholeEnvDriver
-from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv
+from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv, has_reset_steps
+from sb3_reinforce.collecting.masks import LastStep
 from sb3_reinforce.collecting.temporary_changes import driven_by, early_resets_allowed, wrappers_of
 
 # These treat each row apart and start afresh at reset(), so a waiting env does them no harm.
@@ -29,6 +30,19 @@ class Stepper(ABC):
     def __init__(self, env: VecEnv, driver: Driver | None) -> None:
         self.env, self.base, self.driver = env, env.unwrapped, driver
         self.maybe_mid_episode: set[int] = set()  # envs whose reset may not have begun a new episode
+        self.last_step: LastStep | None = None  # that which gave the observations of start(), unless a reset did
+
+    @property
+    def between_episodes(self) -> np.ndarray | None:
+        """For each env, whether it is stepped although its episode is over. None where that cannot happen."""
+        over = self.base.awaiting_reset if has_reset_steps(self.env) else None  # type: ignore[attr-defined]
+        if isinstance(self.driver, WholeEnvDriver):
+            return ~self.driver.is_playing if over is None else over | ~self.driver.is_playing
+        return over
+
+    def restarted(self, ended: list[int]) -> list[int]:
+        """The envs whose episodes the last step ended, given those that it reported."""
+        return self.driver.restarted if isinstance(self.driver, WholeEnvDriver) else ended
 
     @property
     @abstractmethod
@@ -136,7 +150,7 @@ class ContinuingStepper(Stepper):
         seeds = vars(self.base).get("_seeds")
         with early_resets_allowed(self.base, set(self._all)), self._driven:
             self._observations = self.env.reset()
-        self._at_start = self._all
+        self._at_start, self.last_step = self._all, None
         # Some VecEnvs cannot be reset on demand, and only return their current observations.
         was_reset = has_reliable_reset(self.base) and vars(self.base)["_seeds"] is not seeds
         self.maybe_mid_episode = self._between_lives(set(self._all)) if was_reset else set(self._all)
@@ -155,6 +169,7 @@ class ContinuingStepper(Stepper):
         with self._driven:
             self._observations, rewards, dones, infos = self.env.step(actions)
         self._at_start = np.flatnonzero(dones).tolist()
+        self.last_step = LastStep(infos, self._at_start)
         for env in self._at_start:
             self._claim(env)
         return self._observations, rewards, np.asarray(dones, bool), infos
@@ -179,7 +194,6 @@ def make_stepper(env: VecEnv, shares_starts: bool) -> Stepper:
             "Shared starts reset all copies of this vector env at once, so their Monitor files would miss long "
             "episodes. Use make_vec_env, or put a VecMonitor around GymnasiumVecEnv(env) in place of those Monitors."
         )
-    # Shared starts need a reset before each episode, whatever the env is.
     unknown = [type(wrapper).__name__ for wrapper in wrappers_of(env) if not _lets_envs_wait(wrapper)]
     if shares_starts and unknown and env.num_envs > 1:
         warnings.warn(
@@ -187,7 +201,7 @@ def make_stepper(env: VecEnv, shares_starts: bool) -> Stepper:
             "would skew any statistics that it keeps. If it keeps none, set lets_envs_wait = True on its class.",
             stacklevel=1,
         )
-    if shares_starts or (can_wait and not unknown):
+    if shares_starts or (can_wait and not unknown):  # shared starts need a reset before each episode
         return WaitingStepper(env, driver or WholeEnvDriver(base))
     return ContinuingStepper(env, driver)
 

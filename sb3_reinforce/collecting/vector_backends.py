@@ -10,9 +10,13 @@ OPTIONS_PER_ENV = "options_per_env"
 
 
 class Native:
-    """An env that steps all of its copies at once. It takes one seed and one dict of options for them all."""
+    """An env that steps all of its copies at once. It takes one dict of options for all, and usually one seed."""
 
     has_np_random = True
+
+    @property
+    def seeds_each_copy(self) -> bool:
+        return bool(self.env.metadata.get("seeds_each_copy"))
 
     def __init__(self, env: VectorEnv) -> None:
         self._use(env)
@@ -27,11 +31,10 @@ class Native:
 
     def seed_argument(self, seeds: list[Any]) -> Any:
         """What ``reset`` takes in place of one seed per env."""
+        if self.seeds_each_copy:
+            return [None if seed is None else int(seed) for seed in seeds]
         if None in seeds or seeds != list(range(seeds[0], seeds[0] + len(seeds))):
-            raise ValueError(
-                f"{self.env} takes one seed for all its copies, so episodes can share a start only if the number "
-                f"of groups (n_episodes / group_size) is a multiple of its {len(seeds)} envs."
-            )
+            raise ValueError(f"{self.env} takes one seed for all its copies, and cannot give each its own.")
         return int(seeds[0])
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +55,8 @@ class Native:
 class Copies(Native):
     """A ``SyncVectorEnv`` or an ``AsyncVectorEnv``, whose copies are ordinary envs."""
 
+    seeds_each_copy = True
+
     def __init__(self, env: SyncVectorEnv | AsyncVectorEnv) -> None:
         if isinstance(env, AsyncVectorEnv) and env.autoreset_mode is AutoresetMode.NEXT_STEP and not env.shared_memory:
             raise ValueError(
@@ -60,9 +65,6 @@ class Copies(Native):
             )
         super().__init__(env)
         self.can_cut_episodes = self._was_reset = False
-
-    def seed_argument(self, seeds: list[Any]) -> Any:
-        return [None if seed is None else int(seed) for seed in seeds]
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         result = super().reset(*args, **kwargs)
@@ -82,7 +84,7 @@ class Copies(Native):
 class Compiled(Native):
     """An env written in C++, which has a generator per copy and never draws from ``np_random``."""
 
-    has_np_random = False
+    has_np_random, seeds_each_copy = False, True
 
     def __init__(self, env: VectorEnv, batch_size: int) -> None:
         if batch_size != env.num_envs:

@@ -19,7 +19,9 @@ class StepLocals(dict):
     def __missing__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(
-                f"{name} is not available before the first step or for an LSTM" if name in self.LAZY else name
+                f"{name} is not available before the first step or for a policy with memory"
+                if name in self.LAZY
+                else name
             )
         actor = self["self"].actor
         observations = obs_as_tensor(self["obs"], actor.device)
@@ -27,7 +29,7 @@ class StepLocals(dict):
             return observations
         if name == "values":
             return actor.policy.predict_values(observations)
-        distribution, _ = actor.next_distribution(observations, self["action_masks"], None)
+        distribution = actor.distribution_for(observations, self["action_masks"])
         actions = actor.action_tensor(self["actions"])
         return log_prob(distribution, actions.flatten(1) if actions.ndim > 2 else actions)
 

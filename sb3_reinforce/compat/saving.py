@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.compat import keywords
 from sb3_reinforce.options import overridden, without_optimizer
+from sb3_reinforce.policies.pointer import PointerPolicy
 
 _REBUILT = ["_options", "_policy", "actor", "_update_rule", "lr_schedule", "_stream_seed"]
 _REBUILT += ["_fresh_optimizer_state", "_stock_optimizer", "_stock_schedule"]
 _IN_THE_TRAINING_STATE = ["fitted_baseline", "_critic", "n_batches", "_history", "_experience", "_as_built"]
 _OF_THIS_PROCESS = ["distributed", "use_masking", "_auto_device", "_ranks", "_resuming", "_collector", "_weight_watch"]
+_OF_THIS_PROCESS += ["_has_warned_of_masks"]
 _OF_THE_LAST_BATCH = ["_plan", "_last_obs", "_last_original_obs", "_last_episode_starts"]
 # If PPO loads the file, it should keep its own values of these.
 _UNUSED_HERE = ["gae_lambda", "vf_coef", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs"]
@@ -23,6 +27,16 @@ NOT_SAVED = _REBUILT + _IN_THE_TRAINING_STATE + _OF_THIS_PROCESS + _OF_THE_LAST_
 
 # The key under which our optimizer's state travels inside that of a fresh optimizer. torch ignores it.
 OUR_OPTIMIZER = "reinforce"
+
+
+def fit_to_env(settings: dict[str, Any], state: dict[str, Any] | None, env: VecEnv) -> None:
+    """Edit what was saved so that it goes on in this env, or raise if it cannot."""
+    if state and issubclass(settings["policy_class"], PointerPolicy) and env.action_space != settings["action_space"]:
+        # Its weights suit any number of candidates, but what the baselines have learned does not.
+        settings |= {"observation_space": env.observation_space, "action_space": env.action_space}
+        state |= {"baseline": {}, "critic": None}
+    check_for_correct_spaces(env, settings["observation_space"], settings["action_space"])
+    settings["n_envs"] = env.num_envs
 
 
 def settings_after_load(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

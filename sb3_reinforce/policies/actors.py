@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
@@ -18,7 +17,9 @@ from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key, map_arrays, take
 from sb3_reinforce.policies import distributions
-from sb3_reinforce.policies.named import is_stock
+from sb3_reinforce.policies.lstm import LstmMemory
+from sb3_reinforce.policies.memory import Memory, MemoryPolicy, Steps
+from sb3_reinforce.policies.named import MASKABLE, is_stock, takes_masks
 from sb3_reinforce.policies.units import Units
 
 MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
@@ -59,7 +60,8 @@ class Actor:
         self.policy = policy
         self.device = policy.device
         self.units = Units(policy)
-        self.masked = isinstance(policy, MaskableActorCriticPolicy)
+        self.masked = takes_masks(type(policy)) and not isinstance(policy.action_space, spaces.Box)
+        self.needs_masks = isinstance(policy, MASKABLE)
         n_inputs = sum(int(spaces.flatdim(space)) for space in by_key(policy.observation_space).values())
         self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step
         self.chunk_steps = int(np.clip(MAX_CHUNK_NUMBERS // (n_inputs + self.n_outputs), 16, MAX_CHUNK_STEPS))
@@ -75,7 +77,7 @@ class Actor:
         # Its inherited get_distribution() then describes another policy, and must not be used.
         methods = {"forward", "evaluate_actions", "get_distribution"}
         owner = next(cls for cls in type(policy).__mro__ if methods & set(vars(cls)))
-        self.hides_distribution = "get_distribution" not in vars(owner)
+        self.hides_distribution = "get_distribution" not in vars(owner) and not isinstance(policy, MemoryPolicy)
         if self.hides_distribution and (self.recurrent or self.uses_sde):
             raise ValueError(f"With an LSTM or use_sde, {owner.__name__} must override get_distribution() as well.")
 
@@ -93,15 +95,14 @@ class Actor:
         dtype = th.int64 if self.masked or isinstance(self.policy.action_space, spaces.Discrete) else th.float32
         return th.as_tensor(actions, dtype=dtype, device=self.device)
 
-    def next_distribution(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
-        """The distribution of the next actions, and the memory for the step after (None at first)."""
+    def distribution_for(self, observations: Any, masks: np.ndarray | None) -> Distribution:
         extra = {"action_masks": masks} if self.masked else {}
         if self.hides_distribution:
-            return distributions.HiddenDistribution(self.policy, observations, extra), None  # type: ignore[return-value]
-        return self.policy.get_distribution(observations, **extra), None
+            return distributions.HiddenDistribution(self.policy, observations, extra)  # type: ignore[return-value]
+        return self.policy.get_distribution(observations, **extra)
 
     def distribution(self, chunk: Chunk) -> Distribution:
-        return self.next_distribution(chunk.observations, chunk.masks, None)[0]
+        return self.distribution_for(chunk.observations, chunk.masks)
 
     def values(self, chunk: Chunk) -> th.Tensor:
         return self.policy.predict_values(chunk.observations).flatten()
@@ -140,7 +141,13 @@ class Actor:
 
     def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
         """The critic's value of ``final``, the observations that ended the episodes numbered ``which``."""
-        return self.predict_values(_observations_only(final, np.ones_like(which)))
+        return self.predict_values(self._first_steps(final, len(which)))
+
+    def _first_steps(self, observations: Observations, count: int) -> Episodes:
+        """One-step episodes without real actions or rewards, so that ``chunks`` can evaluate these observations."""
+        shape = self.policy.action_space.shape
+        actions = np.zeros((count, int(np.prod(shape))) if shape else count)
+        return Episodes(observations, actions, np.zeros(count), np.ones(count, int))
 
     @contextmanager
     def with_gradients(self) -> Iterator[None]:
@@ -158,7 +165,7 @@ class Actor:
         observation, space = self._first_observation, self.policy.observation_space
         if observation is None:
             observation = map_arrays(_placeholder_observation, getattr(space, "spaces", space))
-        chunk = next(self.chunks(_observations_only(observation, np.array([1]))))
+        chunk = next(self.chunks(self._first_steps(observation, 1)))
         parameters = [parameter for parameter in self.policy.parameters() if parameter.is_floating_point()]
         frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
         self.policy.set_training_mode(False)
@@ -184,46 +191,50 @@ class Actor:
         return sum(parameter.numel() for parameter in self.parameters)
 
 
-class RecurrentActor(Actor):
-    """One of sb3-contrib's LSTM policies. Whole episodes are replayed, starting from an LSTM state of zeros."""
+class MemoryActor(Actor):
+    """A policy whose action depends on its episode so far. Whole episodes are replayed."""
 
     recurrent = True
 
-    def _blank_memory(self, n_sequences: int) -> tuple[th.Tensor, ...]:
-        n_layers, _, size = self.policy.lstm_hidden_state_shape
-        return tuple(th.zeros(2, n_layers, n_sequences, size, device=self.device))
-
-    def next_distribution(self, observations: Any, masks: np.ndarray | None, memory: Any) -> tuple[Distribution, Any]:
-        n_envs = len(next(iter(by_key(observations).values())))
-        no_starts = th.zeros(n_envs, device=self.device)
-        return self.policy.get_distribution(observations, memory or self._blank_memory(n_envs), no_starts)
-
-    def _replay(self, method: Any, chunk: Chunk) -> Any:
-        assert chunk.is_step is not None
-        # If any step were marked as a start, sb3-contrib would run the LSTM in a slow Python loop.
-        no_starts = th.zeros(chunk.is_step.numel(), device=self.device)
-        arguments = chunk.observations, self._blank_memory(len(chunk.is_step)), no_starts
-        if self.device.type != "cuda":
-            return method(*arguments)
-        with th.backends.cudnn.flags(enabled=False):  # its LSTM has no backward pass in eval mode
-            return method(*arguments)
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy)
+        self.memory: Memory = policy if isinstance(policy, MemoryPolicy) else LstmMemory(policy)
+        self.chunk_steps = getattr(policy, "chunk_steps", None) or self.chunk_steps
 
     def distribution(self, chunk: Chunk) -> Distribution:
-        return self._replay(self.policy.get_distribution, chunk)[0]
+        steps = self._steps(chunk)
+        return self.memory.action_distribution(self.memory.replay(steps), steps.masks)
 
     def values(self, chunk: Chunk) -> th.Tensor:
-        return chunk.unpadded(self._replay(self.policy.predict_values, chunk).flatten())
+        return chunk.unpadded(self.memory.replay_values(self._steps(chunk)).flatten())
+
+    def _steps(self, chunk: Chunk) -> Steps:
+        assert chunk.is_step is not None
+        shape = chunk.is_step.shape
+        last_actions = chunk.actions.unflatten(0, shape).roll(1, dims=1)
+        last_actions[:, 0] = 0
+        return Steps(
+            map_arrays(lambda tensor: tensor.unflatten(0, shape), chunk.observations),
+            last_actions,
+            th.arange(shape[1], device=self.device).expand(shape),
+            None if chunk.masks is None else th.as_tensor(chunk.masks, device=self.device).unflatten(0, shape),
+        )
 
     def chunks(self, episodes: Episodes, rows: np.ndarray | None = None) -> Iterator[Chunk]:
-        """Whole episodes of similar length together, so that padding at most doubles a chunk."""
+        """Whole episodes of similar length together, so that little is padded. Groups stay together."""
         which = np.arange(episodes.n_episodes)
         if rows is not None:
             which = np.searchsorted(episodes.first_steps, rows[episodes.times[rows] == 0])
-        which = which[np.argsort(-episodes.lengths[which], kind="stable")]
+        groups = np.arange(episodes.n_episodes) if episodes.groups is None else episodes.groups
+        longest_in_group = np.zeros(groups.max() + 1, int)
+        np.maximum.at(longest_in_group, groups[which], episodes.lengths[which])
+        lengths, group_size = longest_in_group[groups], np.count_nonzero(groups == groups[0])
+        which = which[np.argsort(-lengths[which], kind="stable")]
         while len(which):
-            longest = episodes.lengths[which[0]]
-            fitting = which[: max(1, self.chunk_steps // longest)]
-            taken = fitting[2 * episodes.lengths[fitting] >= longest]
+            longest = lengths[which[0]]
+            n_fitting = max(1, self.chunk_steps // longest)
+            fitting = which[: n_fitting // group_size * group_size or n_fitting]
+            taken = fitting[2 * lengths[fitting] >= longest]
             which = which[len(taken) :]
             grid = episodes.first_steps[taken, None] + np.arange(longest)
             last = episodes.last_steps[taken, None]
@@ -237,8 +248,14 @@ class RecurrentActor(Actor):
 
     def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
         ends = episodes.last_steps[which] + 1
-        observations = map_arrays(lambda old, new: np.insert(old, ends, new, axis=0), episodes.observations, final)
-        longer = _observations_only(observations, episodes.lengths + np.isin(np.arange(episodes.n_episodes), which))
+        longer = Episodes(
+            map_arrays(lambda old, new: np.insert(old, ends, new, axis=0), episodes.observations, final),
+            np.insert(episodes.actions, ends, 0, axis=0),
+            np.insert(episodes.rewards, ends, 0),
+            episodes.lengths + np.isin(np.arange(episodes.n_episodes), which),
+            masks=None if episodes.masks is None else np.insert(episodes.masks, ends, True, axis=0),
+            groups=episodes.groups,
+        )
         return self.predict_values(longer)[longer.last_steps[which]]
 
 
@@ -248,7 +265,7 @@ def uncompiled(policy: Any) -> Any:
 
 
 def make_actor(policy: Any) -> Actor:
-    return RecurrentActor(policy) if isinstance(policy, RecurrentActorCriticPolicy) else Actor(policy)
+    return MemoryActor(policy) if isinstance(policy, RecurrentActorCriticPolicy | MemoryPolicy) else Actor(policy)
 
 
 def evenly_spread(count: int, ranks: Ranks) -> np.ndarray:
@@ -266,12 +283,6 @@ def _placeholder_observation(space: Any) -> np.ndarray:
     """A batch of one valid observation."""
     zeros = np.zeros((1, *space.shape), space.dtype)
     return zeros.clip(space.low, space.high) if isinstance(space, spaces.Box) else zeros
-
-
-def _observations_only(observations: Observations, lengths: np.ndarray) -> Episodes:
-    """Episodes without real actions or rewards, so that ``chunks`` can evaluate these observations."""
-    nothing = np.zeros(lengths.sum())
-    return Episodes(observations, nothing, nothing, lengths)
 
 
 def _depends_on(output: th.Tensor, parameters: list[th.nn.Parameter]) -> list[bool]:

@@ -9,6 +9,10 @@ from stable_baselines3.common import policies as sb3
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_reinforce.policies import lstm
+from sb3_reinforce.policies.memory import MemoryPolicy
+from sb3_reinforce.policies.pointer import PointerPolicy
+
 
 class LinearPolicy(sb3.ActorCriticPolicy):
     """An ``ActorCriticPolicy`` with no hidden layer.
@@ -40,7 +44,16 @@ POLICY_ALIASES: dict[str, type[sb3.BasePolicy]] = {
     "MlpLstmPolicy": recurrent.RecurrentActorCriticPolicy,
     "CnnLstmPolicy": recurrent.RecurrentActorCriticCnnPolicy,
     "MultiInputLstmPolicy": recurrent.RecurrentMultiInputActorCriticPolicy,
+    "MaskableMlpLstmPolicy": lstm.MaskableLstmPolicy,
+    "MaskableCnnLstmPolicy": lstm.MaskableCnnLstmPolicy,
+    "MaskableMultiInputLstmPolicy": lstm.MaskableMultiInputLstmPolicy,
+    "PointerPolicy": PointerPolicy,
 }
+MASKABLE = maskable.MaskableActorCriticPolicy, lstm.MaskableLstmPolicy  # these need masks
+
+
+def takes_masks(policy_class: type) -> bool:
+    return issubclass(policy_class, (*MASKABLE, MemoryPolicy))
 
 
 def is_stock(policy_class: type) -> bool:

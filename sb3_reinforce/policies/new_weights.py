@@ -33,7 +33,7 @@ def start_neutral(units: Units, new: set[th.nn.Parameter], keep_sigma: bool) -> 
     It then ignores its observations, so its first layer can be fitted to the first batch without changing it.
     """
     policy = units.policy
-    if not is_stock(type(policy)) or getattr(policy.action_net, "weight", None) not in new:
+    if not is_stock(type(policy)) or dict(policy.named_parameters()).get("action_net.weight") not in new:
         return
     policy.action_net.weight.zero_()
     bounds = units.action_range

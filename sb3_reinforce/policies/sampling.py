@@ -10,9 +10,10 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as sb3
 
-from sb3_reinforce.observations import Observations
-from sb3_reinforce.policies.actors import Actor
+from sb3_reinforce.observations import Observations, by_key, take
+from sb3_reinforce.policies.actors import Actor, MemoryActor
 from sb3_reinforce.policies.distributions import factors
+from sb3_reinforce.policies.memory import Running, State
 
 NOISE_BLOCK = 2**14  # numbers drawn in one call, at most
 
@@ -90,27 +91,74 @@ ACTION_RULES: dict[type, type[ActionRule]] = {
 }
 
 
+class EnvMemories:
+    """What a policy with memory remembers of the episode in each env.
+
+    :param shares_starts: Keep each initial state, for the other episodes that will begin with the same observation.
+    """
+
+    def __init__(self, actor: MemoryActor, n_envs: int, shares_starts: bool) -> None:
+        self.actor, self.running = actor, Running(actor.memory, actor.policy.action_space)
+        self.starting = np.ones(n_envs, bool)  # for each env, whether its next step is the first of an episode
+        self._all = np.arange(n_envs)
+        self._envs = self._all  # those that have a row in the running state, which waiting ones do not
+        self._initial_states: dict[bytes, State] | None = {} if shares_starts else None
+
+    def step(self, observations: Observations, masks: np.ndarray | None, envs: np.ndarray | None) -> sb3.Distribution:
+        envs = self._all if envs is None else envs
+        if envs is not self._envs and not np.array_equal(envs, self._envs):
+            # An env that has joined gets any row, since it is about to start.
+            self.running.keep(np.searchsorted(self._envs, envs).clip(max=len(self._envs) - 1))
+        self._envs = envs
+        if len(which := self.starting[envs].nonzero()[0]):
+            self.running.start(which, self._initial_state(take(observations, which)))
+            self.starting[envs] = False
+        return self.running.step(self.actor.tensors(observations), masks)
+
+    def rewind(self, between_episodes: np.ndarray | None) -> None:
+        """Keep the time of these envs at 0. It would otherwise outgrow any episode, and so any table of positions."""
+        if between_episodes is not None and self.running.rows and between_episodes.any():
+            self.running.rows[0][between_episodes[self._envs]] = 0
+
+    def _initial_state(self, observations: Observations) -> State:
+        known = self._initial_states
+        if known is None:
+            return self.actor.memory.initial_state(self.actor.tensors(observations))
+        keys = [b"".join(part.tobytes() for part in row) for row in zip(*by_key(observations).values(), strict=True)]
+        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+            state = self.actor.memory.initial_state(self.actor.tensors(take(observations, list(new.values()))))
+            known.update(zip(new, zip(*state, strict=True), strict=True))
+        return tuple(th.stack(rows) for rows in zip(*(known[key] for key in keys), strict=True))
+
+
 class Sampler:
     """Draws actions. Lasts for one batch, during which the weights do not change."""
 
-    memory: Any = None  # the LSTM states of all envs
+    memory: EnvMemories | None = None
 
     def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
         """The arguments and the result have one row for each of these envs, or for all if that is None."""
         raise NotImplementedError
 
-    def clear_memory(self, envs: list[int]) -> None:
-        """These envs start new episodes."""
-
 
 class TorchSampler(Sampler):
-    def __init__(self, actor: Actor, rng: np.random.Generator | None, n_envs: int = 0) -> None:
-        self.actor, self.rng, self.n_envs = actor, rng, n_envs
+    def __init__(
+        self, actor: Actor, rng: np.random.Generator | None, n_envs: int = 0, shares_starts: bool = False
+    ) -> None:
+        self.actor, self.rng = actor, rng
         self.rule: ActionRule | None = None
+        if isinstance(actor, MemoryActor):
+            self.memory = EnvMemories(actor, n_envs, shares_starts)
 
     @th.no_grad()
     def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
-        distribution = self._act(self.actor.tensors(observations), masks, envs)
+        if self.memory is None:
+            return self._draw(self.actor.distribution_for(self.actor.tensors(observations), masks))
+        actions = self._draw(self.memory.step(observations, masks, envs))
+        self.memory.running.record(actions)
+        return actions
+
+    def _draw(self, distribution: sb3.Distribution) -> np.ndarray:
         rule_class = ACTION_RULES.get(type(distribution))
         if rule_class is None:
             return self._sample_custom(distribution).cpu().numpy()
@@ -122,18 +170,6 @@ class TorchSampler(Sampler):
         self.rule = self.rule or rule_class(distribution, self.rng)
         return self.rule.choose(outputs, std)
 
-    def _act(self, observations: Any, masks: np.ndarray | None, envs: Any) -> sb3.Distribution:
-        if envs is None or not self.actor.recurrent:
-            distribution, self.memory = self.actor.next_distribution(observations, masks, self.memory)
-            return distribution
-        distribution, after = self.actor.next_distribution(
-            observations, masks, self.memory and [s[:, envs] for s in self.memory]
-        )
-        self.memory = self.memory or [state.new_zeros(len(state), self.n_envs, state.shape[2]) for state in after]
-        for state, new in zip(self.memory, after, strict=True):
-            state[:, envs] = new
-        return distribution
-
     def _sample_custom(self, distribution: sb3.Distribution) -> th.Tensor:
         if self.rng is None:
             return distribution.mode()
@@ -141,10 +177,6 @@ class TorchSampler(Sampler):
         with th.random.fork_rng([device] if device.type == "cuda" else []):
             th.manual_seed(self.rng.integers(2**63))
             return distribution.sample()
-
-    def clear_memory(self, envs: list[int]) -> None:
-        for state in self.memory or ():
-            state[:, envs] = 0
 
 
 def action_converter(policy: Any) -> Callable[[np.ndarray], np.ndarray]:

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.observations import by_key
-from sb3_reinforce.policies.named import POLICY_ALIASES
+from sb3_reinforce.policies.named import MASKABLE, POLICY_ALIASES, takes_masks
 
 SMALLEST_IMAGE = 36  # The convolutions of SB3's NatureCNN leave nothing of an image with a shorter side.
 WRAP = "Wrap the env (each copy, in a vector env) with gymnasium.wrappers:"
@@ -39,8 +38,10 @@ def check_policy_fits(
 ) -> None:
     if use_sde and not isinstance(action_space, spaces.Box):
         raise ValueError("use_sde needs continuous (Box) actions.")
-    if issubclass(policy_class, MaskableActorCriticPolicy) and isinstance(action_space, spaces.Box):
+    if issubclass(policy_class, MASKABLE) and isinstance(action_space, spaces.Box):
         raise ValueError("A maskable policy needs discrete actions, but the action space is a Box.")
+    if use_sde and takes_masks(policy_class):
+        raise ValueError(f"{policy_class.__name__} does not support use_sde.")
     # A class of the user's own has no name here, and may take other arguments and other spaces.
     name = next((name for name, cls in POLICY_ALIASES.items() if cls is policy_class), "")
     if name and (layers := policy_kwargs.get("net_arch")) is not None:

@@ -18,10 +18,10 @@ from torch import nn
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.observations import Observations, by_key, flattener
 from sb3_reinforce.policies.named import is_stock
+from sb3_reinforce.policies.standardizer import RESOLUTION
 from sb3_reinforce.policies.vectors import unflatten
 
 MAX_STANDARDIZED = 10  # an input that is rarely other than 0 has a tiny deviation, and would otherwise be huge
-RESOLUTION = 1e-5  # float32 cannot resolve a spread that is a smaller share of the mean
 NO_BOUND = 1e9  # SB3 refuses infinite bounds on actions, so envs write huge ones instead
 NUMBERS_AT_ONCE = 2**20
 
@@ -150,7 +150,7 @@ class Units(Coordinates):
 
 def _action_range(policy: Any) -> Range | None:
     """Of each action, if the last layer gives a Gaussian's mean in the units of the env."""
-    space, last = policy.action_space, policy.action_net
+    space, last = policy.action_space, getattr(policy, "action_net", None)
     if not isinstance(space, spaces.Box) or policy.squash_output or type(last) is not nn.Linear:
         return None
     if last.out_features != space.low.size:

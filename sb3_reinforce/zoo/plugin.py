@@ -13,10 +13,11 @@ from rl_zoo3 import hyperparams_opt, utils
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_reinforce.collecting.masks import VecActionMasks
 from sb3_reinforce.options import overridden
+from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.reinforce import REINFORCE
 from sb3_reinforce.zoo import PRESETS, config, search_space
-from sb3_reinforce.zoo.masks import with_masks
 
 NAME = "reinforce"
 _zoo_read_hyperparameters = ExperimentManager.read_hyperparameters
@@ -52,6 +53,7 @@ def _read_hyperparameters(self: ExperimentManager) -> tuple[dict[str, Any], dict
         settings["env_kwargs"] = self.env_kwargs  # As in the Zoo, --env-kwargs replaces them whole.
     if self.trained_agent:
         settings |= _earlier_normalization(Path(self.trained_agent).parent / self.env_name, settings)
+    vars(self)["policy_name"] = settings["policy"]
     print(f"Settings from the entry {entry_name} of {self.config}:\n{pformat(settings)}")
     return config.for_training(settings), OrderedDict(sorted(config.for_saving(settings).items()))
 
@@ -67,7 +69,7 @@ def _earlier_normalization(folder: Path, settings: dict[str, Any]) -> dict[str, 
 def _create_envs(self: ExperimentManager, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
     env = _zoo_create_envs(self, n_envs, eval_env, no_log)
     # The training env is wrapped too, because EvalCallback expects the same wrappers around both envs.
-    return with_masks(env) if self.algo == NAME else env
+    return _with_masks(env, vars(self).get("policy_name")) if self.algo == NAME else env
 
 
 def _objective(self: ExperimentManager, trial: optuna.Trial) -> float:
@@ -81,4 +83,10 @@ def _objective(self: ExperimentManager, trial: optuna.Trial) -> float:
 
 
 def _create_test_env(*args: Any, **kwargs: Any) -> VecEnv:
-    return with_masks(_zoo_create_test_env(*args, **kwargs))
+    return _with_masks(_zoo_create_test_env(*args, **kwargs), (kwargs.get("hyperparams") or {}).get("policy"))
+
+
+def _with_masks(env: VecEnv, policy_name: Any) -> VecEnv:
+    """The Zoo never passes masks to ``predict``. Those in an info show only after a reset, so the name decides."""
+    is_maskable = takes_masks(POLICY_ALIASES.get(policy_name, object))
+    return VecActionMasks(env) if is_maskable or env.has_attr("action_masks") else env

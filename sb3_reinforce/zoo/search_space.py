@@ -21,7 +21,7 @@ def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: di
 
 def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as constructor arguments, which the Zoo lays over the config's."""
-    options = {"learning_rate": None, **sampled_params}
+    options: dict[str, Any] = {"learning_rate": None, **sampled_params}
     options["gamma"] = 1 - options.pop("one_minus_gamma")
     options["update_kwargs"] = {name: options.pop(name) for name in ("target_kl", "damping") if name in options}
     options["target_kl"] = None  # One at the top level of the config would override the sampled one.
