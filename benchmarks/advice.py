@@ -2,11 +2,10 @@
 
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.common import publish, run_all
+from benchmarks.common import Progress, publish, run_all
 from benchmarks.defaults import number
 from benchmarks.tasks import TASKS
 from examples.routing import Tour
@@ -14,10 +13,10 @@ from sb3_reinforce import REINFORCE
 
 SEEDS = range(1000, 1003)
 ENVS = {
-    "Swimmer": partial(gym.make, "Swimmer-v5"),
-    "Taxi": TASKS["Taxi"],
-    "20 cities": Tour,
-    "CartPole": partial(gym.make, "CartPole-v1"),
+    "Swimmer": partial(make_vec_env, "Swimmer-v5"),
+    "Taxi": partial(make_vec_env, TASKS["Taxi"]),
+    "20 cities": partial(make_vec_env, Tour, 32),
+    "CartPole": partial(make_vec_env, "CartPole-v1"),
 }
 # The case, the task with its policy, and the advice as it is printed.
 ADVICE = [
@@ -39,10 +38,10 @@ ADVICE = [
 
 
 def final_return(task, policy, advice, seed):
-    env = Monitor(ENVS[task]())
-    REINFORCE(**{"policy": policy, "env": env, "seed": seed, **eval(f"dict({advice})")}).learn()
-    ends = np.cumsum(env.get_episode_lengths())
-    return np.mean(env.get_episode_rewards(), where=ends > 0.9 * ends[-1])
+    model = REINFORCE(**{"policy": policy, "env": ENVS[task](), "seed": seed, **eval(f"dict({advice})")})
+    model.learn(callback=(progress := Progress()))
+    _, steps, returns = np.transpose(progress.episodes)
+    return returns[steps > 0.9 * steps[-1]].mean()
 
 
 def main():

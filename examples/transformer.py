@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from examples.memory import Recall
 from sb3_reinforce import REINFORCE, MemoryPolicy
 
-WIDTH, N_LAYERS, MAX_STEPS = 32, 2, 6
+WIDTH, N_LAYERS, MAX_STEPS = 32, 2, 8
 
 
 class Transformer(MemoryPolicy):

@@ -1,6 +1,7 @@
 """Checks of single arguments. Each error names the argument and what it takes."""
 
 import difflib
+import inspect
 from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from numbers import Integral, Real
@@ -47,6 +48,13 @@ def schedule(name: str, value: Any) -> None:
 def choice(name: str, value: Any, choices: Collection[Any], otherwise: str = "") -> None:
     holds = (value is None or isinstance(value, str)) and value in choices
     that(holds, name, f"one of {', '.join(map(repr, choices))}{otherwise}", value)
+
+
+def keywords_of(function: Any, owner: str, given: Iterable[str]) -> None:
+    """That a function or a class takes these keywords."""
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        known_keywords(owner, given, parameters)
 
 
 def known_keywords(owner: str, given: Iterable[str], known: Collection[str]) -> None:

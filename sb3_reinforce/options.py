@@ -1,6 +1,5 @@
 """A model's options as one validated value, and the rules for overriding them."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -214,7 +213,5 @@ def make_update_rule(update: str, kwargs: Mapping[str, Any] | None) -> UpdateRul
 
 
 def _build(cls: type, kwargs: Mapping[str, Any] | None, owner: str) -> Any:
-    parameters = inspect.signature(cls).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        check.known_keywords(owner, kwargs or {}, parameters)
+    check.keywords_of(cls, owner, kwargs or {})
     return cls(**(kwargs or {}))

@@ -59,9 +59,9 @@ from sb3_reinforce.options import (
     sets_optimizer,
 )
 from sb3_reinforce.policies import new_weights, numpy_sampler, scale_warning
-from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
+from sb3_reinforce.policies.actors import Actor, MemoryActor, make_actor, uncompiled
+from sb3_reinforce.policies.memory import MemoryPolicy
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
-from sb3_reinforce.policies.pointer import PointerPolicy
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
@@ -89,7 +89,7 @@ class REINFORCE(OnPolicyAlgorithm):
     :param learning_rate: A number, or a function of the remaining progress (1 to 0). Giving one selects Adam.
     :param n_steps: Each env runs episodes until it has this many steps for the update; the last is finished.
         By default the envs share 2,000 steps, or 512 under an optimizer.
-    :param n_episodes: Exactly this many episodes per update, over all envs, in place of ``n_steps``.
+    :param n_episodes: This many episodes per update, over all envs, in place of ``n_steps``.
     :param gamma: The discount. By default it suits the rewards, and grows during training.
     :param estimator: ``"reward_to_go"`` (G_t), ``"discounted"`` (gamma^t G_t) or ``"trajectory"`` (G_0).
     :param baseline: ``None``, ``"mean"``, ``"time"``, ``"linear"``, ``"value"``, ``"leave_one_out"``,
@@ -352,18 +352,15 @@ class REINFORCE(OnPolicyAlgorithm):
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def _masks_in(self, observation: Any) -> np.ndarray | None:
-        if hasattr(observation, "action_masks"):  # from VecActionMasks
-            return observation.action_masks()
-        if self._mask_source == masks.OBSERVATION:
-            return np.asarray(observation[masks.KEY], bool)
-        if self._mask_source and not self._has_warned_of_masks:
+        found = masks.carried_by(observation)
+        if found is None and self._mask_source and not self._has_warned_of_masks:
             self._has_warned_of_masks = True
             warnings.warn(
                 f"This policy was trained with the masks of the env's {self._mask_source}, and without them it may "
                 "choose forbidden actions. Pass predict() action_masks, or wrap the env in VecActionMasks.",
                 stacklevel=3,
             )
-        return None
+        return found
 
     def _adapt_to_units(self, episodes: Episodes) -> None:
         """Take in the batch's observations, and fit a new network to them. No action's probability changes."""
@@ -372,11 +369,13 @@ class REINFORCE(OnPolicyAlgorithm):
             self.actor.units.observe(episodes.observations, self._ranks)
         if self._as_built is None:
             return
-        new, self._as_built = new_weights.untouched(self.policy, self._as_built), None
-        if isinstance(self.policy, PointerPolicy):
+        new = new_weights.untouched(self.policy, self._as_built)
+        if isinstance(self.actor, MemoryActor) and isinstance(self.policy, MemoryPolicy):
+            self.actor.check_replay(episodes)
             standardized = self.policy.fit_to_first_batch(episodes, self._ranks)
         else:
             standardized = adaptive and new_weights.standardize_first_layers(self.actor.units, new)
+        self._as_built = None
         if self.rank == 0:
             scale_warning.warn_of_badly_scaled_actions(self.actor, new)
             if not standardized:
@@ -397,6 +396,7 @@ class REINFORCE(OnPolicyAlgorithm):
         """Play the planned batch, and combine the ranks' step counts and statistics. None if any rank was stopped."""
         ranks, start, normalizer = self._ranks, self.num_timesteps, NormalizerSnapshot(collector.env)
         on_step = None if is_empty_callback(callback) else self._step_hook(callback)
+        self._mask_source = collector.mask_source(self.actor) if self.use_masking and self.actor.masked else None
         try:
             episodes = collector.collect(self._plan, self.actor, self.use_masking, rng, on_step)
         except ValueError:  # a NaN from the env may have reached the statistics
@@ -416,7 +416,6 @@ class REINFORCE(OnPolicyAlgorithm):
             gamma = self.training_options.discount(self.update, self._experience.after(episodes, ranks))
             for batch in filter(None, (episodes, episodes.references)):
                 batch.gamma = gamma
-        self._mask_source = None if episodes.masks is None else collector.mask_source
         logs.record_rollout(self.logger, episodes, n_steps, ranks)
         self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
         return episodes
@@ -792,6 +791,7 @@ class REINFORCE(OnPolicyAlgorithm):
             "experience": vars(self._experience),
             "input_statistics": self.actor.units.statistics,
             "as_built": self._as_built,
+            "mask_source": self._mask_source,
             "update_rule": self._update_rule.memory,
             "baseline": self.fitted_baseline.state_dict(),
             "critic": self._critic and self._critic.state_dict(),
@@ -801,7 +801,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self.n_batches = state["n_batches"]
         self._history = History(**state["history"]).fitted_to(self.n_envs, self._ranks.count)
         self._experience, self._as_built = Experience(**state["experience"]), state["as_built"]
-        self.actor.units.statistics = state["input_statistics"]
+        self.actor.units.statistics, self._mask_source = state["input_statistics"], state["mask_source"]
         self._update_rule.memory = state["update_rule"] or self._update_rule.memory
         self.fitted_baseline.load_state_dict(state["baseline"])
         if self._critic and state["critic"]:

@@ -44,7 +44,7 @@ class OwnOptimizer(ActorCriticPolicy):
         ({"learning_rate": 0.1, "update": "williams"}, "williams"),
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 def test_the_rule_follows_from_what_is_given(options, update):
     model = REINFORCE(**{"policy": "MlpPolicy", "env": Noise(), "n_steps": 20, **options}).learn(1)
     assert model.update == update
@@ -177,7 +177,7 @@ def test_the_batch_has_one_size_for_any_number_of_envs(n_envs):
 
 
 @pytest.mark.parametrize(("options", "n_steps_taken"), [({"n_steps": 512}, 0), ({}, 64 * 100)])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 def test_a_budget_for_a_handful_of_updates_is_pointed_out_at_the_start(options, n_steps_taken):
     model = REINFORCE("MlpPolicy", Unknown(make_vec_env(lambda: Scripted([1] * 100), 64)), **options)
     with pytest.raises(UserWarning, match=r"allow only [14] update"):

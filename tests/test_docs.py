@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from tests.test_distributed import LOOPBACK, free_port
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 STEPS = 1000
+TAXI = next(name for name in gym.registry if name.startswith("Taxi-"))  # older versions of Gymnasium have v3
 
 
 def read_blocks(pages):
@@ -36,6 +38,9 @@ OUTCOMES = {
     "from-ppo": lambda *_: Path("start.zip").exists(),
     "envs": lambda found, printed: float(printed) == 0 and found["env"].obs_rms.count > STEPS,
     "logging": lambda *_: len(plt.gca().lines) == 2 and Path("curves.png").exists(),
+    "masks-and-memory": lambda found, _: (
+        not found["taxi"].rollout_buffer.episodes.masks.all() and found["larger"].action_space.n == 50
+    ),
     "options": lambda found, printed: float(printed) == found["model"].fitted_baseline.value > 1,
     "saving": lambda found, _: found["resumed"].num_timesteps == found["unbroken"].num_timesteps >= found["TOTAL"],
     "variance": lambda found, printed: found["statistics"].variance.low > 0 and printed.count("reward_to_go") == 3,
@@ -58,7 +63,7 @@ def test_code_blocks(name, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(REINFORCE, "learn", learn_briefly)
     try:
-        exec(compile(CODE[name], page, "exec"), found)
+        exec(compile(CODE[name].replace("Taxi-v4", TAXI), page, "exec"), found)
         assert OUTCOMES[page](found, capsys.readouterr().out)
         assert len(moved) >= (".learn(" in CODE[name]) and all(0 < change < np.inf for change in moved)
     finally:

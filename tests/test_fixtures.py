@@ -18,12 +18,13 @@ from sb3_reinforce import REINFORCE, Episodes, GymnasiumVecEnv
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.compat.migrations import unpickle
 from sb3_reinforce.compat.saved_file import FORMAT_VERSION
-from tests.envs import Masked, Noise, box
+from tests.envs import Masked, Noise, Picks, box
 from tests.fixed_batches import train_on
 from tests.user_baselines import KeepsEpisodes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FILES = sorted(FIXTURES.glob("v*/*.zip"))
+WITH_SB3S_POLICIES = [path for path in FILES if path.stem not in ("masked_lstm", "pointer")]
 SMALL = {"net_arch": [4]}
 MODELS = {
     "default": dict(
@@ -40,24 +41,35 @@ MODELS = {
     "lstm": dict(
         policy="MlpLstmPolicy", baseline="value", update="natural", policy_kwargs={**SMALL, "lstm_hidden_size": 3}
     ),
+    "masked_lstm": dict(policy="MaskableMlpLstmPolicy", policy_kwargs={**SMALL, "lstm_hidden_size": 3}),
+    "pointer": dict(policy="PointerPolicy", baseline="value", policy_kwargs={"width": 4, "n_layers": 1}),
     # These pickle the package's own classes.
     **{f"{name}_class".lower(): dict(policy="LinearPolicy", baseline=cls) for name, cls in BASELINES.items()},
     **{f"{name}_instance".lower(): dict(policy="LinearPolicy", baseline=cls()) for name, cls in BASELINES.items()},
     "keeps_episodes": dict(policy="LinearPolicy", baseline=KeepsEpisodes),
 }
+pytestmark = pytest.mark.filterwarnings("ignore:This policy was trained with the masks")
 OBSERVATIONS = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
 
 
 def make_env(name):
-    return Masked(action_space=spaces.Discrete(5)) if name == "masked" else Noise(action_space=box(2))
+    if name == "pointer":
+        return Picks(5)
+    return Masked(action_space=spaces.Discrete(5)) if name.startswith("masked") else Noise(action_space=box(2))
+
+
+def observations_for(model):
+    if not isinstance(model.observation_space, spaces.Dict):
+        return OBSERVATIONS
+    return {key: np.resize(OBSERVATIONS, (8, *part.shape)) for key, part in model.observation_space.items()}
 
 
 def behaviour(model):
     """The actions, and the baseline's and the optimizer's effect on one more update from a fixed batch."""
-    actions = model.predict(OBSERVATIONS, deterministic=True)[0]
+    actions = model.predict(observations_for(model), deterministic=True)[0]
     discrete = model.actor.masked
     episodes = Episodes(
-        OBSERVATIONS,
+        observations_for(model),
         np.arange(8) % 5 if discrete else np.cos(np.arange(16.0)).reshape(8, 2),
         np.sin(np.arange(8.0)),
         np.array([5, 3]),
@@ -69,7 +81,8 @@ def behaviour(model):
     episodes.references = replace(episodes, rewards=np.cos(np.arange(8.0)))
     values = model.fitted_baseline.predict(episodes)
     train_on(model, episodes)
-    found = {"actions": actions, "baseline": values, "next_bias": model.policy.action_net.bias.detach().cpu().numpy()}
+    layer = getattr(model.policy, "action_net", None) or model.policy.start_net
+    found = {"actions": actions, "baseline": values, "next_bias": layer.bias.detach().cpu().numpy()}
     return {"steps": model.num_timesteps, **{name: array.tolist() for name, array in found.items()}}
 
 
@@ -90,7 +103,7 @@ def test_a_loaded_model_can_be_saved_again(path):
     assert_equal(*(behaviour(REINFORCE.load(source, make_env(path.stem))) for source in (path, buffer)))
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize("path", WITH_SB3S_POLICIES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_ppo_reads_the_file_with_no_migration(path):
     ppo = {"masked": MaskablePPO, "lstm": RecurrentPPO}.get(path.stem, PPO).load(path, device="cpu")
     expected = json.loads(path.with_suffix(".json").read_text())["actions"]

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from numpy.testing import assert_array_equal
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from sb3_reinforce import REINFORCE, GymnasiumVecEnv, VecActionMasks
-from tests.envs import Masked, MasksIn, Unknown
+from tests.envs import Masked, MasksIn, Noise, Unknown
 from tests.helpers import weights
 
 pytestmark = pytest.mark.filterwarnings("error:.*(masks|ignores)")
@@ -73,7 +74,7 @@ def test_predict_without_masks_gets_one_warning_also_after_loading():
 
 
 def test_predict_finds_masks_in_the_observation():
-    model = REINFORCE("MaskableMultiInputPolicy", MasksIn("observation"), n_steps=10).learn(1)
+    model = REINFORCE("MaskableMultiInputPolicy", MasksIn("observation"))
     for mask in np.eye(3, dtype=np.int8).repeat(5, 0):
         assert mask[model.predict({"observation": np.zeros(3), "action_mask": mask})[0]]
 
@@ -86,6 +87,25 @@ def test_normalised_masks_are_refused_with_advice_that_works():
     with pytest.raises(ValueError, match="norm_obs_keys"):
         learn()
     assert not learn(norm_obs_keys=["observation"]).rollout_buffer.episodes.masks.all()
+
+
+def test_an_eval_callback_under_vec_normalize():
+    env, eval_env = (VecActionMasks(VecNormalize(make_vec_env(lambda: MasksIn("info"), 2))) for _ in range(2))
+    REINFORCE("MaskableMlpPolicy", env, n_steps=10).learn(60, evaluation := EvalCallback(eval_env, eval_freq=5))
+    assert np.isfinite(evaluation.last_mean_reward)
+
+
+@pytest.mark.parametrize("answer", [NotImplementedError, None, [None]])
+def test_a_vec_env_whose_get_attr_is_a_stub_has_no_masks(answer):
+    class Stubbed(DummyVecEnv):
+        def get_attr(self, name, indices=None):
+            if name != "action_masks":
+                return super().get_attr(name, indices)
+            if answer is NotImplementedError:
+                raise answer
+            return answer
+
+    assert REINFORCE("MlpPolicy", Stubbed([Noise]), n_steps=5).learn(1).rollout_buffer.episodes.masks is None
 
 
 def test_an_info_that_stops_giving_masks_is_an_error():

@@ -100,6 +100,7 @@ class Sum(MemoryPolicy):
         return (th.zeros(len(observations["a"] if isinstance(observations, dict) else observations), 1),)
 
     def step(self, steps, state):
+        assert steps.times.max() < 5  # the longest episode, also for envs that are stepped after their episode's end
         total = state[0] + steps.last_actions.reshape(len(steps.times), -1).sum(1, keepdim=True)
         return self.head(total.tanh()), (total,)
 
@@ -107,7 +108,42 @@ class Sum(MemoryPolicy):
         return self.head(steps.last_actions.reshape(*steps.times.shape, -1).sum(2, keepdim=True).cumsum(1).tanh())
 
 
+class Echo(MemoryPolicy):
+    """Needs no state, takes any arguments, and brings its own critic."""
+
+    def build(self, **sizes):
+        self.head, self.value_net = th.nn.Linear(3, sizes["n_outputs"]), th.nn.Linear(1, 1)
+
+    def initial_state(self, observations):
+        return ()
+
+    def step(self, steps, state):
+        return self.replay(steps), state
+
+    def replay(self, steps):
+        return self.head(steps.observations * (1 + steps.last_actions[..., None]))
+
+    def replay_values(self, steps):
+        return self.value_net(steps.times[..., None].float())[..., 0]
+
+
+def test_predict_takes_observations_of_another_dtype():
+    assert REINFORCE(Echo, Noise(), policy_kwargs={"n_outputs": 3}).predict(np.zeros(3))[0] in range(3)
+
+
+def test_a_replay_that_sees_the_future_is_refused():
+    class Peeking(Sum):
+        def replay(self, steps):
+            return super().replay(steps).flip(1)
+
+    model = shake(REINFORCE(Peeking, Noise(lengths=[5]), n_steps=20, policy_kwargs={"n_outputs": 3}, seed=0))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"step\(\) and replay\(\) disagree"):
+            model.learn(1)
+
+
 CASES = {
+    "own, no state": (Echo, Noise, {"n_outputs": 3}),
     "lstm": ("MaskableMultiInputLstmPolicy", lambda: Picks(5), {"lstm_hidden_size": 4, "n_lstm_layers": 2}),
     "pointer": ("PointerPolicy", lambda: Picks(5), {}),
     "transformer": (Transformer, Recall, {}),

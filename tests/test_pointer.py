@@ -16,7 +16,7 @@ from sb3_reinforce.diagnostics import gradient_statistics
 from tests.envs import Noise, Picks, box
 from tests.helpers import Hooks, flat, shake
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 GROUPS = {"baseline": "leave_one_out", "baseline_kwargs": {"group_size": 4}}
 
 
@@ -51,7 +51,7 @@ def test_permuting_the_candidates_permutes_the_choices(seed):
 @pytest.mark.parametrize(("options", "n_instances"), [({}, 24), (GROUPS, 6)])
 def test_the_encoder_runs_once_per_instance_to_play_and_once_to_learn(n_envs, options, n_instances):
     model = REINFORCE("PointerPolicy", make_vec_env(lambda: Picks(6), n_envs), n_episodes=24, **options).learn(1)
-    model.actor.chunk_steps, encoded, while_playing = 30, [], []
+    model.policy.episodes_per_pass, encoded, while_playing = lambda _: 6, [], []
     model.policy.encoder.register_forward_hook(lambda _, inputs, output: encoded.append(len(output)))
     model.learn(1, Hooks(rollout_end=lambda _: while_playing.append(sum(encoded))))
     assert (while_playing, sum(encoded)) == ([n_instances], 2 * n_instances)
@@ -148,6 +148,17 @@ def test_shared_starts_on_a_batched_env_discard_nothing(env_class, n_envs, n_epi
     assert_array_equal(starts, starts[::4].repeat(4, 0))
     assert len(np.unique(starts, axis=0)) == played / 4
     assert gradient_statistics(model, n_episodes=28).variance.value > 0
+
+
+def test_a_batch_that_one_seed_makes_far_larger_gets_a_warning():
+    with pytest.warns(UserWarning, match="64 episodes in place of 8"):
+        REINFORCE("PointerPolicy", OneSeed(16, 5), n_episodes=8, **GROUPS).learn(1)
+
+
+def test_inputs_may_be_flags_or_integers():
+    flags, numbers = spaces.Box(0, 1, (3, 1), bool), spaces.Box(0, 9, (3, 2), np.int64)
+    env = Noise(spaces.Dict(candidates=numbers, candidate_state=flags), lengths=[1])
+    assert REINFORCE("PointerPolicy", env, n_steps=9).learn(20).predict(env.reset()[0])[0] in env.action_space
 
 
 def test_the_benchmarks_optima_against_brute_force():

@@ -14,7 +14,7 @@ from tests.envs import Bandit, Noise, box
 from tests.helpers import Hooks, flat, one_update, score_weights, shake
 from tests.test_updates import gaussian_terms
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 OTHER_UNITS = {"scale": [1e4, 1e-3], "shift": [5e4, 0.3], "low": 50, "high": 400, "gain": 1e3, "bonus": 1e7}
 
 

@@ -112,8 +112,8 @@ def test_groups_and_normalisation_on_a_native_env():
     )
     starts = episodes.observations[episodes.first_steps]
     assert_equal(starts[::2], starts[1::2])
-    with pytest.raises(ValueError, match="multiple of its 4 envs"):
-        REINFORCE("MlpPolicy", gym.make_vec("CartPole-v1", 4), n_episodes=4, **options).learn(1)
+    rounded_up = REINFORCE("MlpPolicy", gym.make_vec("CartPole-v1", 4), n_episodes=6, **options).learn(1)
+    assert rounded_up.rollout_buffer.episodes.n_episodes == 8
     env = VecNormalize(GymnasiumVecEnv(gym.make_vec("CartPole-v1", 4)))
     assert np.isfinite(weights(REINFORCE("MlpPolicy", env, n_steps=50).learn(500))).all()
 

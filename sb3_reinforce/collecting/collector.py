@@ -36,7 +36,7 @@ class Collector:
         self.stepper = make_stepper(env, shares_starts)
         options = list(vars(env.unwrapped).get("_options", ()))
         self.first_observations = self.stepper.open()
-        self.mask_source = mask_source(env)
+        self._mask_sources: dict[bool, str | None] = {}
         self._has_warned_of_masks = False
         if any(options) and (states or shares_starts):  # they are meant for an episode that is played
             env.set_options(options)
@@ -83,7 +83,7 @@ class Collector:
                 loops["greedy" if quota.greedy else "sampled"] = loop
                 if not loop.run():
                     return None
-                self._memories = {actor: sampler.memory} if stepper.last_step else {}
+                self._memories = {actor: sampler.memory} if stepper.last_step else {}  # unless a reset follows
         except BaseException as error:
             stepper.require_reset()
             if isinstance(error, MemoryError):
@@ -111,19 +111,25 @@ class Collector:
             self.n_steps, self._played, [None if n in freshly_reset else state for n, state in enumerate(states)]
         )
 
+    def mask_source(self, actor: Actor) -> str | None:
+        if actor.needs_masks not in self._mask_sources:
+            self._mask_sources[actor.needs_masks] = mask_source(self.env, expected=actor.needs_masks)
+        return self._mask_sources[actor.needs_masks]
+
     def _mask_reader(self, actor: Actor) -> MaskReader | None:
-        if self.mask_source and actor.masked:
-            return MaskReader(self.env, self.mask_source)
+        source = self.mask_source(actor)
+        if source and actor.masked:
+            return MaskReader(self.env, source)
         if actor.needs_masks:
             raise ValueError(
                 f"A maskable policy needs an env with an {METHOD} method, an {OBSERVATION} or an {INFO}. Wrap the "
                 "env in sb3_contrib.common.wrappers.ActionMasker, or call learn(use_masking=False)."
             )
-        if self.mask_source and not self._has_warned_of_masks:
+        if source and not self._has_warned_of_masks:
             self._has_warned_of_masks = True
             warnings.warn(
-                f"The env says in {self.mask_source} which actions are allowed, but this policy ignores that. Put "
-                '"Maskable" before its name, as in "MaskableMlpPolicy", or call learn(use_masking=False).',
+                f"The env says in {source} which actions are allowed, but this policy ignores that. Use a maskable "
+                'policy, such as "MaskableMlpPolicy", or call learn(use_masking=False).',
                 stacklevel=1,
             )
         return None

@@ -58,7 +58,7 @@ class Loop:
     n_steps: int = 0  # taken so far, whether learned from or not
     starting: dict[int, int] = field(default_factory=dict)  # env: group, of the episodes that the next step begins
     interruptions: int = 0
-    last_step: LastStep | None = None  # kept only for the masks
+    last_step: LastStep | None = None  # its infos may hold the masks
 
     def __post_init__(self) -> None:
         self._check_finite = finite_check(self.stepper.env)
@@ -123,7 +123,8 @@ class Loop:
         observations = self.stepper.start(self._claim)
         self._check_finite(observations, NO_REWARDS, 0)
         self.last_step = self.stepper.last_step
-        self._forget(list(self.starting) if self.last_step else self.stepper.active)
+        was_reset = self.stepper.last_step is None
+        self._forget(self.stepper.active if was_reset else list(self.starting))
         return observations
 
     def _forget(self, envs: list[int]) -> None:

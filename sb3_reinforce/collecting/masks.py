@@ -1,5 +1,6 @@
 """Finds an env's action masks where the ecosystem puts them: in a method, in the observation or in the info."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +19,34 @@ class LastStep(NamedTuple):
     ended: list[int]  # these envs have been reset since, so their infos are those of the resets
 
 
-def mask_source(env: VecEnv) -> str | None:
-    """Where an env that has been reset offers masks, if it does."""
+def mask_source(env: VecEnv, expected: bool = False) -> str | None:
+    """Where an env that has been reset offers masks, if it does. They are ``expected`` if the policy needs them."""
     if isinstance(env.action_space, spaces.Box):
         return None
-    if env.has_attr("action_masks"):
+    if _has_mask_method(env, expected):
         return METHOD
     if KEY in by_key(env.observation_space):
         return OBSERVATION
     return INFO if KEY in next(iter(getattr(env.unwrapped, "reset_infos", ())), ()) else None
+
+
+def _has_mask_method(env: VecEnv, expected: bool) -> bool:
+    if expected or type(env.unwrapped).has_attr is not VecEnv.has_attr:
+        return env.has_attr("action_masks")
+    # SB3's default has_attr asks get_attr, which in a hand-written VecEnv is often a stub that fails in some way.
+    with suppress(Exception):
+        return callable(env.get_attr("action_masks")[0])
+    return False
+
+
+def carried_by(observation: Any) -> np.ndarray | None:
+    """The masks that come with an observation: from ``VecActionMasks``, or under their key and not normalised."""
+    if hasattr(observation, "action_masks"):
+        return observation.action_masks()
+    if isinstance(observation, dict) and KEY in observation:
+        masks = np.asarray(observation[KEY], bool)
+        return masks if (masks == observation[KEY]).all() else None
+    return None
 
 
 class MaskReader:
@@ -43,6 +63,11 @@ class MaskReader:
         normalizer = unwrap_vec_normalize(env)
         if source == OBSERVATION and normalizer and normalizer.norm_obs and KEY in (normalizer.norm_obs_keys or ()):
             raise ValueError(f"VecNormalize would change {source}. Give it norm_obs_keys that leave out {KEY!r}.")
+        if source == OBSERVATION and (size := spaces.flatdim(by_key(env.observation_space)[KEY])) != self.width:
+            raise ValueError(
+                f"{source} has {size} entries, and {space} needs {self.width}. If a wrapper such as VecFrameStack "
+                f"changes it, give the env an {METHOD} method."
+            )
 
     def read(self, envs: list[int], observations: Any, last_step: LastStep | None, step: int) -> np.ndarray:
         """One row for each of these envs, whose observations are given. There is no last step just after a reset."""
@@ -59,23 +84,23 @@ class MaskReader:
         possible = np.logical_or.reduceat(masks, self.offsets, axis=1)
         if np.count_nonzero(possible) < possible.size:
             blocked = ~possible.all(axis=1)
-            # If its episode is over, the env will ignore the action.
-            is_over = self.env.unwrapped.awaiting_reset[envs] if has_reset_steps(self.env) else False  # type: ignore[attr-defined]
-            for row in np.flatnonzero(blocked > is_over):
-                raise ValueError(f"The action mask of env {envs[row]} allows no action at step {step} of the batch.")
             masks[blocked] = True
+            if has_reset_steps(self.env):  # an env whose episode is over will ignore the action
+                blocked &= ~self.env.unwrapped.awaiting_reset[envs]  # type: ignore[attr-defined]
+            if blocked.any():
+                env = envs[blocked.argmax()]
+                raise ValueError(f"The action mask of env {env} allows no action at step {step} of the batch.")
         return masks
 
     def _from_infos(self, envs: list[int], last_step: LastStep | None) -> Any:
         reset_infos = self.env.unwrapped.reset_infos
-        infos, ended = last_step or (reset_infos, [])
+        infos, restarted = (last_step.infos, set(last_step.ended)) if last_step else (reset_infos, set())
         try:
-            if isinstance(infos, Infos) and KEY in infos.batched:  # all rows at once, which is far faster
-                found = np.array(infos.batched[KEY])
-                for env in ended if last_step else infos.made:
+            if last_step and isinstance(infos, Infos) and KEY in infos.batched:
+                found = np.array(infos.batched[KEY])  # all rows at once, which is far faster
+                for env in restarted:
                     found[env] = reset_infos[env][KEY]
                 return found
-            restarted = set(ended)
             return [(reset_infos if env in restarted else infos)[env][KEY] for env in envs]
         except KeyError:
             raise ValueError(f"The env's first reset gave an {INFO}, so every step and reset must.") from None
@@ -103,7 +128,8 @@ class VecActionMasks(VecEnvWrapper):
     """Passes an env's masks to ``REINFORCE.predict`` through code that knows nothing of masks.
 
     Put it outermost, around the env of SB3's ``evaluate_policy`` or ``EvalCallback``. Each batch of observations then
-    has an ``action_masks()`` method, which ``predict`` looks for.
+    has an ``action_masks()`` method, which ``predict`` looks for. ``EvalCallback`` expects the same wrappers around
+    both of its envs, so for that, wrap the training env too.
     """
 
     lets_envs_wait = True

@@ -92,6 +92,13 @@ def plan_batch(
     if options.n_episodes or baseline.group_size:
         total = options.n_episodes or max(2, size * history.episodes_in(n_steps / size) * n_envs * ranks.count)
         n_groups = playable_groups(total // size, baseline.group_size, env, ranks.count)
+        if options.n_episodes and n_groups * size >= 2 * total:
+            warnings.warn(
+                "This env takes one seed for all its copies, so each plays a group, and a batch has "
+                f"{n_groups * size:,} episodes in place of {total:,}. Use fewer copies or, if its reset() takes a "
+                'list of seeds, set metadata["seeds_each_copy"] = True.',
+                stacklevel=1,
+            )
         quotas = even_quotas(ranks.share(n_groups), baseline.group_size, baseline.greedy_reference, n_envs, rng)
         return Plan(options, quotas, expected_steps, n_groups * size)
 

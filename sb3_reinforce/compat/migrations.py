@@ -59,4 +59,5 @@ def upgrade_state(state: dict[str, Any], format_version: int) -> dict[str, Any]:
             if "varied" in baseline:
                 baseline |= {"n_alike": 0, "trend": None}
         state |= {"experience": {}, "input_statistics": None, "as_built": None, "update_rule": None}
+        state["mask_source"] = None
     return state

@@ -18,12 +18,13 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key, map_arrays, take
 from sb3_reinforce.policies import distributions
 from sb3_reinforce.policies.lstm import LstmMemory
-from sb3_reinforce.policies.memory import Memory, MemoryPolicy, Steps
+from sb3_reinforce.policies.memory import Memory, MemoryPolicy, Running, Steps
 from sb3_reinforce.policies.named import MASKABLE, is_stock, takes_masks
 from sb3_reinforce.policies.units import Units
 
 MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
 MAX_CHUNK_NUMBERS = 2**22  # in a chunk's inputs and outputs together: 148 Atari frame stacks
+CHECKED_STEPS, CHECK_TOLERANCE = 32, 0.01
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -199,7 +200,6 @@ class MemoryActor(Actor):
     def __init__(self, policy: Any) -> None:
         super().__init__(policy)
         self.memory: Memory = policy if isinstance(policy, MemoryPolicy) else LstmMemory(policy)
-        self.chunk_steps = getattr(policy, "chunk_steps", None) or self.chunk_steps
 
     def distribution(self, chunk: Chunk) -> Distribution:
         steps = self._steps(chunk)
@@ -207,6 +207,26 @@ class MemoryActor(Actor):
 
     def values(self, chunk: Chunk) -> th.Tensor:
         return chunk.unpadded(self.memory.replay_values(self._steps(chunk)).flatten())
+
+    @th.no_grad()
+    def check_replay(self, episodes: Episodes) -> None:
+        """Raise unless single steps through the start of the longest episode agree with its replay."""
+        longest = episodes.lengths.argmax()
+        rows = np.arange(episodes.first_steps[longest], episodes.last_steps[longest] + 1)
+        (chunk,) = self.chunks(episodes, rows)
+        replayed = chunk.log_probs(self.distribution(chunk))
+        running = Running(self.memory, self.policy.action_space, self.device)
+        running.start(np.arange(1), self.memory.initial_state(self.tensors(take(episodes.observations, rows[:1]))))
+        for time, row in enumerate(rows[:CHECKED_STEPS]):
+            step = self._chunk(episodes, [row])
+            sampled = step.log_probs(running.step(step.observations, step.masks))
+            running.record(episodes.actions[[row]])
+            if abs(sampled - replayed[time]) > CHECK_TOLERANCE:
+                raise ValueError(
+                    f"{type(self.policy).__name__}'s step() and replay() disagree at step {time} of an episode, so "
+                    f"the gradient would be wrong: the action's log-probability is {sampled.item():.3f} and "
+                    f"{replayed[time].item():.3f}. Does replay() let a step see later ones?"
+                )
 
     def _steps(self, chunk: Chunk) -> Steps:
         assert chunk.is_step is not None
@@ -232,7 +252,7 @@ class MemoryActor(Actor):
         which = which[np.argsort(-lengths[which], kind="stable")]
         while len(which):
             longest = lengths[which[0]]
-            n_fitting = max(1, self.chunk_steps // longest)
+            n_fitting = self.memory.episodes_per_pass(longest) or max(1, self.chunk_steps // longest)
             fitting = which[: n_fitting // group_size * group_size or n_fitting]
             taken = fitting[2 * lengths[fitting] >= longest]
             which = which[len(taken) :]

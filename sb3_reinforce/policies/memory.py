@@ -1,6 +1,5 @@
 """The interface of a policy with memory: a step from a state, and a replay of whole episodes."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +16,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_reinforce import argument_checks as check
+from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key, map_arrays
 
 State = tuple[th.Tensor, ...]
@@ -28,7 +29,7 @@ class Steps(NamedTuple):
 
     observations: Any  #: A tensor in the dtype of its space, or a dict of them.
     last_actions: th.Tensor  #: The episode's previous action, and zero at its first step.
-    times: th.Tensor  #: The index of the step in its episode.
+    times: th.Tensor  #: The index of the step in its episode. It is one past the last for a final observation.
     masks: th.Tensor | None  #: True for each allowed action, if the env has masks.
 
     def map(self, function: Callable[[th.Tensor], th.Tensor]) -> "Steps":
@@ -62,6 +63,10 @@ class Memory(ABC):
     def replay_values(self, steps: Steps) -> th.Tensor:
         """The critic's value of each step of whole episodes."""
 
+    def episodes_per_pass(self, length: int) -> int | None:
+        """How many episodes of this length to replay at once, which bounds the memory. None for the usual number."""
+        return None
+
     @abstractmethod
     def action_distribution(self, outputs: Any, masks: th.Tensor | None) -> Distribution:
         """With one row for each step, under the masks."""
@@ -73,9 +78,6 @@ class MemoryPolicy(BasePolicy, Memory):
     Masks, ``predict``, the optimizer and a small critic of the current observation are provided.
     Any other ``policy_kwargs`` go to ``build``.
     """
-
-    #: About how many steps to replay in one pass, which bounds the memory. By default it follows from the spaces.
-    chunk_steps: int | None = None
 
     def __init__(
         self,
@@ -96,14 +98,22 @@ class MemoryPolicy(BasePolicy, Memory):
             self.log_std = nn.Parameter(th.zeros(spaces.flatdim(action_space)))
         else:
             self.action_dist = make_masked_proba_distribution(action_space)
-        check.known_keywords("policy_kwargs", build_kwargs, inspect.signature(self.build).parameters)
+        check.keywords_of(self.build, "policy_kwargs", build_kwargs)
         self.build(**build_kwargs)
-        self.value_net = nn.Sequential(*create_mlp(self.n_critic_inputs(), 1, [64, 64], nn.Tanh))
+        if not hasattr(self, "value_net"):
+            self.value_net = nn.Sequential(*create_mlp(self.n_critic_inputs(), 1, [64, 64], nn.Tanh))
         self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
     @abstractmethod
     def build(self, *args: Any, **kwargs: Any) -> None:
-        """Create the layers, for ``self.observation_space`` and ``self.action_space``."""
+        """Create the layers, for ``self.observation_space`` and ``self.action_space``.
+
+        A critic of your own is a ``self.value_net`` that ends in a linear layer, and is used by ``replay_values``.
+        """
+
+    def fit_to_first_batch(self, episodes: Episodes, ranks: Ranks) -> bool:
+        """A new policy may standardise its inputs here, if that changes no action. True if it did."""
+        return False
 
     def n_critic_inputs(self) -> int:
         """The width of what ``replay_values`` gives to ``value_net``."""
@@ -133,8 +143,9 @@ class MemoryPolicy(BasePolicy, Memory):
         self.set_training_mode(False)
         observations, is_batch = self.obs_to_tensor(observation)
         n_envs = len(next(iter(by_key(observations).values())))
-        rows = None if state is None else tuple(th.tensor(array, device=self.device) for array in state)
-        running, starts = Running(self, self.action_space, rows), np.full(n_envs, state is None)
+        running, starts = Running(self, self.action_space, self.device), np.full(n_envs, state is None)
+        if state is not None:
+            running.tensors = tuple(th.tensor(array, device=self.device) for array in state)
         if episode_start is not None:
             starts |= np.asarray(episode_start, bool)
         if starts.any():
@@ -146,7 +157,13 @@ class MemoryPolicy(BasePolicy, Memory):
         space = self.action_space
         actions = actions.reshape(-1, *space.shape or ())
         actions = actions.clip(space.low, space.high) if isinstance(space, spaces.Box) else actions
-        return actions if is_batch else actions[0, ...], tuple(tensor.cpu().numpy() for tensor in running.rows or ())
+        return actions if is_batch else actions[0, ...], tuple(tensor.cpu().numpy() for tensor in running.tensors)
+
+    def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        """As in training, each tensor has the dtype of its space."""
+        tensors, is_batch = super().obs_to_tensor(observation)
+        parts = getattr(self.observation_space, "spaces", self.observation_space)
+        return map_arrays(lambda tensor, part: tensor.to(getattr(th, part.dtype.name)), tensors, parts), is_batch
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         raise NotImplementedError("A policy with memory needs its state: call predict() or step().")
@@ -160,39 +177,44 @@ class MemoryPolicy(BasePolicy, Memory):
 
 
 class Running:
-    """The states of running episodes, in tensors with one row each: the times, the last actions, and the network's."""
+    """What is remembered of the episodes that are being played, in tensors with one row for each."""
 
-    def __init__(self, memory: Memory, action_space: spaces.Space, rows: State | None = None) -> None:
-        self.memory, self.action_space, self.rows = memory, action_space, rows
+    def __init__(self, memory: Memory, action_space: spaces.Space, device: th.device) -> None:
+        self.memory, self.device = memory, device
+        self.times = th.zeros(0, dtype=th.int64, device=device)
+        shape = (int(np.prod(action_space.shape)),) if action_space.shape else ()
+        dtype = th.float32 if isinstance(action_space, spaces.Box) else th.int64
+        self.last_actions = th.zeros(0, *shape, dtype=dtype, device=device)
+        self.state: State = ()
 
-    def start(self, which: np.ndarray, initial: State) -> None:
+    @property
+    def tensors(self) -> State:
+        return self.times, self.last_actions, *self.state
+
+    @tensors.setter
+    def tensors(self, tensors: State) -> None:
+        self.times, self.last_actions, self.state = tensors[0], tensors[1], tensors[2:]
+
+    def start(self, rows: np.ndarray, initial_state: State) -> None:
         """Begin new episodes in these rows. The first call must name all rows."""
-        space, device = self.action_space, initial[0].device
-        times = th.zeros(len(which), dtype=th.int64, device=device)
-        shape = (len(which), int(np.prod(space.shape))) if space.shape else (len(which),)
-        no_actions = th.zeros(shape, dtype=th.float32 if isinstance(space, spaces.Box) else th.int64, device=device)
-        if self.rows is None or len(which) == len(self.rows[0]):
-            self.rows = times, no_actions, *(tensor.clone() for tensor in initial)  # each may then be edited in place
+        zeros = (tensor.new_zeros(len(rows), *tensor.shape[1:]) for tensor in (self.times, self.last_actions))
+        if len(rows) >= len(self.times):
+            self.tensors = *zeros, *(tensor.clone() for tensor in initial_state)  # each may then be edited in place
         else:
-            for tensor, new in zip(self.rows, (times, no_actions, *initial), strict=True):
-                tensor[which] = new
+            for tensor, new in zip(self.tensors, (*zeros, *initial_state), strict=True):
+                tensor[rows] = new
 
     def step(self, observations: Any, masks: np.ndarray | None) -> Distribution:
-        assert self.rows is not None
-        times, last_actions, *state = self.rows
-        steps = Steps(
-            observations, last_actions, times, None if masks is None else th.as_tensor(masks, device=times.device)
-        )
-        outputs, after = self.memory.step(steps, tuple(state))
-        self.rows = times + 1, last_actions, *after
-        return self.memory.action_distribution(outputs, steps.masks)
+        allowed = None if masks is None else th.as_tensor(masks, device=self.device)
+        outputs, self.state = self.memory.step(Steps(observations, self.last_actions, self.times, allowed), self.state)
+        self.times = self.times + 1
+        return self.memory.action_distribution(outputs, allowed)
 
     def record(self, actions: np.ndarray) -> None:
         """The actions that were drawn from the last step's distribution."""
-        assert self.rows is not None
-        times, old, *state = self.rows
-        self.rows = times, th.tensor(actions, dtype=old.dtype, device=old.device).reshape(old.shape), *state
+        self.last_actions = self.last_actions.new_tensor(actions).reshape(self.last_actions.shape)
 
-    def keep(self, which: np.ndarray) -> None:
+    def keep(self, rows: np.ndarray) -> None:
         """Keep these rows alone, in this order."""
-        self.rows = self.rows and tuple(tensor[which] for tensor in self.rows)
+        if len(self.times):
+            self.tensors = tuple(tensor[rows] for tensor in self.tensors)

@@ -20,7 +20,7 @@ from sb3_reinforce.policies.standardizer import Standardizer
 
 LOGIT_LIMIT = 10  # keeps every allowed candidate possible
 NEARNESS_GAIN = 3  # one weight alone would otherwise take hundreds of steps to matter
-PAIRS_PER_CHUNK = 2**17  # of steps and candidates
+PAIRS_PER_PASS = 2**17  # of a candidate with a step, or with another candidate
 # The gradient shrinks quickly at first, and with its usual long memory Adam would then take steps that are too short.
 ADAM_BETAS = 0.9, 0.95
 
@@ -59,7 +59,6 @@ class PointerPolicy(MemoryPolicy):
         check.that(width % n_heads == 0, "width", f"a multiple of n_heads={n_heads}", width)
         sizes = _feature_counts(self.observation_space, self.action_space)
         self.width, self.n_heads = width, n_heads
-        self.chunk_steps = max(1, PAIRS_PER_CHUNK // spaces.flatdim(self.action_space))
         self.standardizers = nn.ModuleDict({key: Standardizer(size) for key, size in sizes.items()})
         self.encoder = nn.Sequential(
             nn.Linear(sizes["candidates"], width),
@@ -77,9 +76,9 @@ class PointerPolicy(MemoryPolicy):
         if "candidate_state" in sizes:
             self.state_net = nn.Linear(sizes["candidate_state"], width)
         # These start at zero, so a new policy is uniform.
-        self.heads = nn.ParameterDict({"pointers": th.zeros(width, width), "nearness": th.zeros(1)})
+        self.output_weights = nn.ParameterDict({"pointers": th.zeros(width, width), "nearness": th.zeros(1)})
         if "candidate_state" in sizes:
-            self.heads["state"] = th.zeros(width, width)
+            self.output_weights["state"] = th.zeros(width, width)
 
     def initial_state(self, observations: Any) -> State:
         encoding = self._encode(observations["candidates"])
@@ -104,6 +103,10 @@ class PointerPolicy(MemoryPolicy):
 
         return self._decode(encoding, steps.map(by_instance), by_instance(first_picks)).reshape(*steps.times.shape, -1)
 
+    def episodes_per_pass(self, length: int) -> int:
+        n_candidates = spaces.flatdim(self.action_space)
+        return max(1, PAIRS_PER_PASS // (n_candidates * max(length, n_candidates)))
+
     def action_distribution(self, outputs: th.Tensor, masks: th.Tensor | None) -> Distribution:
         logits = outputs if masks is None else th.where(masks, outputs, FORBIDDEN_LOGIT)
         return CategoricalDistribution(logits.shape[-1]).proba_distribution(logits.flatten(0, -2))
@@ -115,7 +118,7 @@ class PointerPolicy(MemoryPolicy):
         keys, values = map(self._by_head, for_attention)
         start = self.start_net(embeddings.mean(1, keepdim=True))
         return Encoding(
-            start, if_first, if_last, keys, values, embeddings @ self.heads["pointers"], features @ self.metric
+            start, if_first, if_last, keys, values, embeddings @ self.output_weights["pointers"], features @ self.metric
         )
 
     def _encode_once(self, steps: Steps) -> tuple[Encoding, th.Tensor]:
@@ -132,10 +135,10 @@ class PointerPolicy(MemoryPolicy):
 
         scores = query @ encoding.pointers.mT
         if state_features is not None:
-            scores = scores + (state_features @ (query @ self.heads["state"])[..., None])[..., 0]
+            scores = scores + (state_features @ (query @ self.output_weights["state"])[..., None])[..., 0]
         # Attention is slow to learn which candidates lie near the latest pick, so that is given to it.
         distances = _distances(_picked(encoding.points, steps.last_actions), encoding.points)
-        nearness = NEARNESS_GAIN * self.heads["nearness"] * (steps.times > 0)[..., None]
+        nearness = NEARNESS_GAIN * self.output_weights["nearness"] * (steps.times > 0)[..., None]
         return LOGIT_LIMIT * th.tanh(scores / self.width**0.5 - nearness * distances)
 
     def _query(self, encoding: Encoding, steps: Steps, first_picks: th.Tensor) -> tuple[th.Tensor, th.Tensor | None]:
@@ -176,7 +179,6 @@ class PointerPolicy(MemoryPolicy):
         return {key: th.as_tensor(array, device=self.device) for key, array in arrays.items()}, is_batch
 
     def fit_to_first_batch(self, episodes: Episodes, ranks: Ranks) -> bool:
-        """Standardise the inputs from now on, if that changes no action. True if it did."""
         arrays = by_key(episodes.observations)
         if not np.array_equal(*(arrays["candidates"][rows] for rows in (episodes.first_steps, episodes.last_steps))):
             warnings.warn(
@@ -184,7 +186,7 @@ class PointerPolicy(MemoryPolicy):
                 'changes in "candidate_state". It needs no VecNormalize.',
                 stacklevel=1,
             )
-        if any(weights.any() for weights in self.heads.values()):
+        if any(weights.any() for weights in self.output_weights.values()):
             return False
         for key, standardizer in self.standardizers.items():
             standardizer.fit(arrays[key], ranks)  # type: ignore[operator]

@@ -98,7 +98,7 @@ class EnvMemories:
     """
 
     def __init__(self, actor: MemoryActor, n_envs: int, shares_starts: bool) -> None:
-        self.actor, self.running = actor, Running(actor.memory, actor.policy.action_space)
+        self.actor, self.running = actor, Running(actor.memory, actor.policy.action_space, actor.device)
         self.starting = np.ones(n_envs, bool)  # for each env, whether its next step is the first of an episode
         self._all = np.arange(n_envs)
         self._envs = self._all  # those that have a row in the running state, which waiting ones do not
@@ -117,8 +117,8 @@ class EnvMemories:
 
     def rewind(self, between_episodes: np.ndarray | None) -> None:
         """Keep the time of these envs at 0. It would otherwise outgrow any episode, and so any table of positions."""
-        if between_episodes is not None and self.running.rows and between_episodes.any():
-            self.running.rows[0][between_episodes[self._envs]] = 0
+        if between_episodes is not None and len(self.running.times) and between_episodes.any():
+            self.running.times[between_episodes[self._envs]] = 0
 
     def _initial_state(self, observations: Observations) -> State:
         known = self._initial_states
@@ -127,7 +127,7 @@ class EnvMemories:
         keys = [b"".join(part.tobytes() for part in row) for row in zip(*by_key(observations).values(), strict=True)]
         if new := {key: row for row, key in enumerate(keys) if key not in known}:
             state = self.actor.memory.initial_state(self.actor.tensors(take(observations, list(new.values()))))
-            known.update(zip(new, zip(*state, strict=True), strict=True))
+            known.update({key: tuple(tensor[row] for tensor in state) for row, key in enumerate(new)})
         return tuple(th.stack(rows) for rows in zip(*(known[key] for key in keys), strict=True))
 
 

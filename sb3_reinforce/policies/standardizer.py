@@ -18,6 +18,7 @@ class Standardizer(nn.Module):
         self.gain = nn.Parameter(th.ones(n_features), requires_grad=False)
 
     def forward(self, features: th.Tensor) -> th.Tensor:
+        features = features.to(th.promote_types(features.dtype, th.float32))  # float64 is kept until it is centred
         return ((features - self.centre) * self.gain).float()
 
     @th.no_grad()
