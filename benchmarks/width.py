@@ -27,7 +27,7 @@ N_STEPS = {"small": 500, "large": 200}
 OPTIONS = {
     **{f"baseline={name}": {"baseline": name} for name in BASELINES},
     **{f"estimator={name}": {"estimator": name} for name in ("discounted", "trajectory")},
-    **{f"update={name}": {"update": name} for name in ("natural", "williams")},
+    **{f"update={name}": {"update": name} for name in ("gradient", "natural", "williams")},
 }
 SETUPS = {
     "Box actions": lambda n, k: {"action_space": box(k)},

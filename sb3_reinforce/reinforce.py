@@ -58,9 +58,8 @@ from sb3_reinforce.options import (
     rule_of,
     sets_optimizer,
 )
-from sb3_reinforce.policies import new_weights, numpy_sampler, scale_warning
-from sb3_reinforce.policies.actors import Actor, MemoryActor, make_actor, uncompiled
-from sb3_reinforce.policies.memory import MemoryPolicy
+from sb3_reinforce.policies import new_weights, numpy_sampler
+from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.spaces import check_policy_fits
@@ -264,8 +263,7 @@ class REINFORCE(OnPolicyAlgorithm):
             callback.on_rollout_start()
         self._obey_a_replaced_optimizer()
         if self._as_built and self.update == "adaptive":
-            new = new_weights.untouched(self.policy, self._as_built)
-            new_weights.start_neutral(self.actor.units, new, keep_sigma="log_std_init" in self.policy_kwargs)
+            new_weights.start_neutral(self.actor.units, self._as_built, keep_sigma="log_std_init" in self.policy_kwargs)
         self._sync_ranks_and_record_weights()
 
         # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
@@ -367,19 +365,9 @@ class REINFORCE(OnPolicyAlgorithm):
         adaptive = self.update == "adaptive"
         if adaptive:
             self.actor.units.observe(episodes.observations, self._ranks)
-        if self._as_built is None:
-            return
-        new = new_weights.untouched(self.policy, self._as_built)
-        if isinstance(self.actor, MemoryActor) and isinstance(self.policy, MemoryPolicy):
-            self.actor.check_replay(episodes)
-            standardized = self.policy.fit_to_first_batch(episodes, self._ranks)
-        else:
-            standardized = adaptive and new_weights.standardize_first_layers(self.actor.units, new)
-        self._as_built = None
-        if self.rank == 0:
-            scale_warning.warn_of_badly_scaled_actions(self.actor, new)
-            if not standardized:
-                scale_warning.warn_of_badly_scaled_inputs(self.actor, episodes, new)
+        if self._as_built is not None:
+            new_weights.fit_to_first_batch(self.actor, self._as_built, episodes, self._ranks, adaptive)
+            self._as_built = None
 
     # Collecting
 

@@ -6,6 +6,11 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.policies import scale_warning
+from sb3_reinforce.policies.actors import Actor, MemoryActor
+from sb3_reinforce.policies.memory import MemoryPolicy
 from sb3_reinforce.policies.named import is_stock
 from sb3_reinforce.policies.units import Units
 
@@ -20,19 +25,19 @@ def checksums(policy: Any) -> dict[str, int]:
     }
 
 
-def untouched(policy: Any, as_built: dict[str, int]) -> set[th.nn.Parameter]:
+def _untouched(policy: Any, as_built: dict[str, int]) -> set[th.nn.Parameter]:
     """The trainable parameters that nobody has changed."""
     now = checksums(policy)
     return {p for name, p in policy.named_parameters() if p.requires_grad and now[name] == as_built.get(name)}
 
 
 @th.no_grad()
-def start_neutral(units: Units, new: set[th.nn.Parameter], keep_sigma: bool) -> None:
+def start_neutral(units: Units, as_built: dict[str, int], keep_sigma: bool) -> None:
     """Make a new policy uniform, or a Gaussian around the middle of its bounds.
 
     It then ignores its observations, so its first layer can be fitted to the first batch without changing it.
     """
-    policy = units.policy
+    policy, new = units.policy, _untouched(units.policy, as_built)
     if not is_stock(type(policy)) or dict(policy.named_parameters()).get("action_net.weight") not in new:
         return
     policy.action_net.weight.zero_()
@@ -43,8 +48,24 @@ def start_neutral(units: Units, new: set[th.nn.Parameter], keep_sigma: bool) -> 
         policy.log_std.add_((INITIAL_SIGMA * bounds.half_width).log())
 
 
+def fit_to_first_batch(
+    actor: Actor, as_built: dict[str, int], episodes: Episodes, ranks: Ranks, adaptive: bool
+) -> None:
+    """Standardise a new network's inputs where that is possible, and warn of bad scales where it is not."""
+    new = _untouched(actor.policy, as_built)
+    if isinstance(actor, MemoryActor) and isinstance(actor.policy, MemoryPolicy):
+        actor.check_replay(episodes)
+        standardized = actor.policy.fit_to_first_batch(episodes, ranks)
+    else:
+        standardized = adaptive and _standardize_first_layers(actor.units, new)
+    if ranks.index == 0:
+        scale_warning.warn_of_badly_scaled_actions(actor, new)
+        if not standardized:
+            scale_warning.warn_of_badly_scaled_inputs(actor, episodes, new)
+
+
 @th.no_grad()
-def standardize_first_layers(units: Units, new: set[th.nn.Parameter]) -> bool:
+def _standardize_first_layers(units: Units, new: set[th.nn.Parameter]) -> bool:
     """Let the new first layers read standardised inputs, if that changes no action. True if the actor's now does."""
     policy, layers = units.policy, units.first_layers
     if not layers:
