@@ -31,8 +31,13 @@ def measure(policy, policy_kwargs, observation_space, n_envs):
         return learning(algorithm(policy, env, **options))
 
     if "Lstm" in policy:
-        return rates({"REINFORCE": work(REINFORCE), "RecurrentPPO": work(RecurrentPPO, n_epochs=1, batch_size=1024)})
-    return rates({"REINFORCE": work(REINFORCE), "A2C": work(A2C)})
+        return rates(
+            {
+                "REINFORCE": work(REINFORCE, update="gradient"),
+                "RecurrentPPO": work(RecurrentPPO, n_epochs=1, batch_size=1024),
+            }
+        )
+    return rates({"REINFORCE": work(REINFORCE, update="gradient"), "A2C": work(A2C)})
 
 
 def main():

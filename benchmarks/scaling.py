@@ -27,6 +27,7 @@ def megabytes(field):
 
 def two_updates(kind, length, n_episodes):
     policy, space, options, *_ = KINDS[kind]
+    options = {"update": "gradient", **options}
 
     def model(length, n_episodes):
         return REINFORCE(
@@ -42,7 +43,10 @@ def two_updates(kind, length, n_episodes):
 
 
 def long_run():
-    model, resident = REINFORCE("MlpPolicy", gym.make_vec("CartPole-v1", 32), seed=0), []
+    model, resident = (
+        REINFORCE("MlpPolicy", gym.make_vec("CartPole-v1", 32), n_steps=512, update="gradient", seed=0),
+        [],
+    )
     for _ in range(5):
         model.learn(1_000_000, reset_num_timesteps=False)
         resident.append(megabytes("VmRSS"))
