@@ -131,6 +131,13 @@ def test_predict_takes_observations_of_another_dtype():
     assert REINFORCE(Echo, Noise(), policy_kwargs={"n_outputs": 3}).predict(np.zeros(3))[0] in range(3)
 
 
+def test_actions_far_from_a_new_policys_get_a_warning():
+    with pytest.warns(UserWarning, match="RescaleAction"):
+        REINFORCE(Sum, Noise(action_space=spaces.Box(50, 400, (1,))), n_steps=9, policy_kwargs={"n_outputs": 1}).learn(
+            1
+        )
+
+
 def test_a_replay_that_sees_the_future_is_refused():
     class Peeking(Sum):
         def replay(self, steps):

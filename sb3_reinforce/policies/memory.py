@@ -170,10 +170,8 @@ class MemoryPolicy(BasePolicy, Memory):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = "observation_space", "action_space", "optimizer_class", "optimizer_kwargs"
-        return {name: getattr(self, name) for name in names} | {
-            "lr_schedule": self._dummy_schedule,
-            **self.build_kwargs,
-        }
+        own = {name: getattr(self, name) for name in names}
+        return {**own, **self.build_kwargs, "lr_schedule": self._dummy_schedule}
 
 
 class Running:

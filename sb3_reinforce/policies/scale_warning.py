@@ -10,6 +10,7 @@ from torch import nn
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.running_statistics import has_batch_norm
+from sb3_reinforce.policies.units import range_of
 
 LARGEST_INPUT, SMALLEST_INPUT = 100, 1e-4  # mean absolute values
 FURTHEST_BOUND, NARROWEST_BOUNDS = 20, 0.01  # in sigmas
@@ -52,11 +53,14 @@ def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes, new: set[nn.Pa
 
 @th.no_grad()
 def warn_of_badly_scaled_actions(actor: Actor, new: set[nn.Parameter]) -> None:
-    policy, bounds = actor.policy, actor.units.action_range
-    if bounds is None or getattr(policy, "log_std", None) not in new or policy.log_std.shape != bounds.middle.shape:
+    policy = actor.policy
+    if getattr(policy, "log_std", None) not in new or policy.squash_output:
         return
-    sigma, mean = policy.log_std.exp(), policy.action_net.bias
-    furthest = (bounds.middle - (0 if mean is None else mean)).abs() + bounds.half_width
+    bounds, sigma = range_of(policy.action_space, policy.log_std), policy.log_std.exp()
+    if sigma.shape != bounds.middle.shape:
+        return
+    mean = next((layer.bias for layer in actor.units.last_layers if layer.bias is not None), 0)
+    furthest = (bounds.middle - mean).abs() + bounds.half_width
     # A small sigma that the user chose is no sign of bad units, so this counts it as at least 1.
     if (furthest > FURTHEST_BOUND * sigma.clamp(min=1)).any() or (bounds.half_width < NARROWEST_BOUNDS * sigma).any():
         warnings.warn(

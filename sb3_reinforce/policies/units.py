@@ -155,11 +155,15 @@ def _action_range(policy: Any) -> Range | None:
         return None
     if last.out_features != space.low.size:
         return None
+    return range_of(space, last.weight)
+
+
+def range_of(space: spaces.Box, like: th.Tensor) -> Range:
     low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
     bounded = (low < high) & (np.maximum(-low, high) < NO_BOUND)
     middle = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
     half_width = np.where(bounded, (high - low) / 2, 1)
-    return Range(th.tensor(middle).to(last.weight), th.tensor(half_width).to(last.weight))
+    return Range(th.tensor(middle).to(like), th.tensor(half_width).to(like))
 
 
 def _first_of(body: nn.Module, head: nn.Module) -> nn.Module:
