@@ -537,6 +537,8 @@ class REINFORCE(OnPolicyAlgorithm):
             own_optimizer = not self._stock_optimizer
         else:
             own_optimizer = sets_optimizer(self.policy_kwargs) or needs_optimizer(actor)
+        if own_optimizer:
+            options = keywords.without_target_kl(options)
         rule = make_update_rule(rule_of(vars(options), own_optimizer), options.update_kwargs)
 
         if same_policy and type(rule) is type(self._update_rule):

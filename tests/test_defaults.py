@@ -14,7 +14,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.experience import BATCH_STEPS, _kurtosis, _moments
-from tests.envs import IMAGE, Bandit, Noise, Scripted, Unknown, box
+from tests.envs import IMAGE, Bandit, Noise, Picks, Scripted, Unknown, box
 from tests.helpers import Hooks, flat, one_update, weights
 from tests.test_fixtures import FIXTURES, make_env
 
@@ -66,6 +66,15 @@ def test_a_learning_rate_is_obeyed_however_it_arrives(how):
     elif how == "optimizer":
         model.policy.optimizer = th.optim.Adam(model.policy.parameters())
     assert_allclose(np.abs(one_update(model)), rate, rtol=1e-3)  # Adam's first step has this size in each weight
+
+
+@pytest.mark.parametrize(
+    ("policy", "env"), [("CnnPolicy", Noise(IMAGE)), ("PointerPolicy", Picks(3)), (OwnDecay, Noise())]
+)
+def test_ppos_target_kl_is_accepted_where_the_policy_needs_its_optimizer(policy, env):
+    with pytest.warns(UserWarning, match="ignores target_kl"):
+        model = REINFORCE(policy, env, n_steps=5, target_kl=0.01)
+    assert model.learn(1).update == "gradient" and not model.update_kwargs
 
 
 def test_a_rule_that_has_no_use_for_a_learning_rate_says_so():
