@@ -47,24 +47,3 @@ class Cheap(gym.Env):
         self.time += 1
         index = (self.time + self.shift) % 17
         return self.observations[index], self.rewards[index], self.time == self.length, False, {}
-
-
-class Catch(gym.Env):
-    """Move a paddle under a falling ball, seen as an image."""
-
-    observation_space, action_space = spaces.Box(0, 255, (1, 36, 36), np.uint8), spaces.Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.row, self.ball, self.paddle = 0, self.np_random.integers(9), 4
-        return self._image(), {}
-
-    def step(self, action):
-        self.row, self.paddle = self.row + 1, min(max(self.paddle + action - 1, 0), 8)
-        landed = self.row == 8
-        return self._image(), float(landed and self.ball == self.paddle), landed, False, {}
-
-    def _image(self):
-        grid = np.zeros((9, 9), np.uint8)
-        grid[self.row, self.ball] = grid[8, self.paddle] = 255
-        return grid.repeat(4, 0).repeat(4, 1)[None]

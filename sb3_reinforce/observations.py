@@ -30,6 +30,10 @@ def by_key(structure: Any) -> dict[Any, Any]:
     return structure if isinstance(structure, dict) else {None: structure}
 
 
+def n_rows(batch: Any) -> int:
+    return len(next(iter(by_key(batch).values())))
+
+
 def flattener(space: spaces.Space, scale_images: bool = True) -> Callable[[Any], np.ndarray]:
     """A function from a batch to the (rows, features) matrix that SB3 would give an MLP."""
     if isinstance(space, spaces.Dict):

@@ -44,7 +44,7 @@ from sb3_reinforce.distributed import Ranks, TorchRanks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.experience import Experience
 from sb3_reinforce.loss import Loss, standardized
-from sb3_reinforce.observations import by_key
+from sb3_reinforce.observations import n_rows
 from sb3_reinforce.options import (
     KL_RULES,
     LEARNING_RATE,
@@ -345,8 +345,8 @@ class REINFORCE(OnPolicyAlgorithm):
             return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
         check.that(action_masks is None, "action_masks", "None unless the policy is maskable", action_masks)
         if self.use_sde and not deterministic:
-            first = next(iter(by_key(self.policy.obs_to_tensor(observation)[0]).values()))
-            self.policy.reset_noise(len(first))  # new noise at every step, as in training
+            n_envs = n_rows(self.policy.obs_to_tensor(observation)[0])
+            self.policy.reset_noise(n_envs)  # new noise at every step, as in training
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def _masks_in(self, observation: Any) -> np.ndarray | None:

@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.observations import Observations, by_key, map_arrays, take
+from sb3_reinforce.observations import Observations, by_key, map_arrays, n_rows, take
 from sb3_reinforce.policies import distributions
 from sb3_reinforce.policies.lstm import LstmMemory
 from sb3_reinforce.policies.memory import Memory, MemoryPolicy, Running, Steps
@@ -142,11 +142,11 @@ class Actor:
 
     def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
         """The critic's value of ``final``, the observations that ended the episodes numbered ``which``."""
-        return self.predict_values(self._first_steps(final, len(which)))
+        return self.predict_values(self._first_steps(final))
 
-    def _first_steps(self, observations: Observations, count: int) -> Episodes:
+    def _first_steps(self, observations: Observations) -> Episodes:
         """One-step episodes without real actions or rewards, so that ``chunks`` can evaluate these observations."""
-        shape = self.policy.action_space.shape
+        count, shape = n_rows(observations), self.policy.action_space.shape
         actions = np.zeros((count, int(np.prod(shape))) if shape else count)
         return Episodes(observations, actions, np.zeros(count), np.ones(count, int))
 
@@ -166,7 +166,7 @@ class Actor:
         observation, space = self._first_observation, self.policy.observation_space
         if observation is None:
             observation = map_arrays(_placeholder_observation, getattr(space, "spaces", space))
-        chunk = next(self.chunks(self._first_steps(observation, 1)))
+        chunk = next(self.chunks(self._first_steps(observation)))
         parameters = [parameter for parameter in self.policy.parameters() if parameter.is_floating_point()]
         frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
         self.policy.set_training_mode(False)

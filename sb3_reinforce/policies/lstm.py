@@ -10,7 +10,7 @@ from sb3_contrib.common.recurrent import policies as recurrent
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_reinforce.observations import by_key, map_arrays
+from sb3_reinforce.observations import map_arrays, n_rows
 from sb3_reinforce.policies.memory import Memory, State, Steps
 
 
@@ -58,8 +58,7 @@ class LstmMemory(Memory):
 
     def initial_state(self, observations: Any) -> State:
         n_layers, _, size = self.policy.lstm_hidden_state_shape
-        n_episodes = len(next(iter(by_key(observations).values())))
-        return tuple(th.zeros(2, n_episodes, n_layers, size, device=self.device))
+        return tuple(th.zeros(2, n_rows(observations), n_layers, size, device=self.device))
 
     def step(self, steps: Steps, state: State) -> tuple[Distribution, State]:
         distribution, after = self._call(self.policy.get_distribution, steps.observations, state, len(steps.times))

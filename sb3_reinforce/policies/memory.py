@@ -18,7 +18,7 @@ from torch import nn
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.observations import by_key, map_arrays
+from sb3_reinforce.observations import by_key, map_arrays, n_rows
 
 State = tuple[th.Tensor, ...]
 FORBIDDEN_LOGIT = -1e8  # an infinite one would make the entropy NaN
@@ -142,7 +142,7 @@ class MemoryPolicy(BasePolicy, Memory):
         """The action, and the state to pass with the episode's next observation."""
         self.set_training_mode(False)
         observations, is_batch = self.obs_to_tensor(observation)
-        n_envs = len(next(iter(by_key(observations).values())))
+        n_envs = n_rows(observations)
         running, starts = Running(self, self.action_space, self.device), np.full(n_envs, state is None)
         if state is not None:
             running.tensors = tuple(th.tensor(array, device=self.device) for array in state)
