@@ -9,7 +9,7 @@ import torch as th
 from benchmarks import common
 
 SPEED = ["throughput", "solve", "width", "scaling", "ranks"]
-LEARNING = ["defaults", "yardstick", "stability", "advice", "presets", "routing", "variance", "control"]
+LEARNING = ["defaults", "yardstick", "stability", "advice", "presets", "routing", "nguyen", "variance", "control"]
 
 
 def main():

@@ -3,7 +3,8 @@
 from sb3_reinforce.baselines import Baseline
 from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv
 from sb3_reinforce.collecting.masks import VecActionMasks
-from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.collecting.sequences import SequenceEnv
+from sb3_reinforce.episodes import Episode, Episodes
 from sb3_reinforce.policies.memory import MemoryPolicy, Steps
 from sb3_reinforce.policies.named import LinearPolicy
 from sb3_reinforce.policies.pointer import PointerPolicy
@@ -13,11 +14,13 @@ __version__ = "0.1.0"
 __all__ = [
     "REINFORCE",
     "Baseline",
+    "Episode",
     "Episodes",
     "GymnasiumVecEnv",
     "LinearPolicy",
     "MemoryPolicy",
     "PointerPolicy",
+    "SequenceEnv",
     "Steps",
     "VecActionMasks",
 ]

@@ -10,19 +10,16 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce import options
 from sb3_reinforce.baselines import Baseline, ValueBaseline
-from sb3_reinforce.collecting import random_states
-from sb3_reinforce.collecting.collector import Collector
-from sb3_reinforce.collecting.plan import Plan, even_quotas, playable_groups
-from sb3_reinforce.collecting.temporary_changes import left_as_found
-from sb3_reinforce.collecting.wrapping import as_vec_env
+from sb3_reinforce.baselines.ranked import ranked_advantages
+from sb3_reinforce.collecting.aside import Aside
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import Loss, advantages, episode_gradients
+from sb3_reinforce.objectives import Ranking
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.reinforce import REINFORCE
 from sb3_reinforce.returns import ESTIMATORS
@@ -62,7 +59,7 @@ class GradientStatistics:
 def gradient_statistics(
     model: REINFORCE, n_episodes: int = 100, env: GymEnv | None = None, seed: int = 0
 ) -> GradientStatistics:
-    """Sample episodes and measure their gradients, with the model's estimator and its baseline as it stands.
+    """Sample episodes and measure their gradients, with the model's objective, estimator and present baseline.
 
     The model is left unchanged, and the env's ``np_random`` is put back.
 
@@ -74,9 +71,10 @@ def gradient_statistics(
     baseline = deepcopy(model.fitted_baseline)
     baseline.bind(model.actor, Ranks())
     size = baseline.group_size or 1
-    check.count("n_episodes", n_episodes, least=3 * size)
+    ranking = model.training_options.ranking
+    check.count("n_episodes", n_episodes, least=max(3 * size, ranking.fewest_episodes if ranking else 1))
     [episodes] = _sample(model, env, seed, [-(-n_episodes // size)], baseline.group_size, baseline.greedy_reference)
-    return _measure(model.actor, episodes, baseline)
+    return _measure(model.actor, episodes, baseline, ranking)
 
 
 @dataclass(frozen=True)
@@ -121,6 +119,7 @@ def compare_baselines(
     :param seed: Selects the sample.
     """
     check.count("n_episodes", n_episodes, least=N_FITTING_BATCHES)
+    check.that(model.objective == "mean", "objective", '"mean" for there to be a choice of baseline', model.objective)
     for estimator in estimators:
         check.choice("estimator", estimator, ESTIMATORS)
     named: dict[str, Baseline] = {}
@@ -180,19 +179,9 @@ def _sample(
     model: REINFORCE, env: Any, seed: int, counts: list[int], group_size: int | None, greedy: bool
 ) -> list[Episodes]:
     """One batch for each count of groups."""
-    env = model.env if env is None else env
-    if env is None:
-        raise ValueError("This model has no env to sample in. Pass env=.")
-    env = as_vec_env(env)
-    check_for_correct_spaces(env, model.observation_space, model.action_space)
     rng = np.random.default_rng(np.random.SeedSequence(model.n_batches, spawn_key=(seed,)))
-    quotas = [
-        even_quotas(playable_groups(count, group_size, env), group_size, greedy, env.num_envs, rng) for count in counts
-    ]
-    with left_as_found(env):
-        collector = Collector(env, group_size is not None, random_states.draw_new(env, rng))
-        plans = (Plan(replace(model.training_options, gamma=model.gamma), each, 0, None) for each in quotas)
-        return list(filter(None, (collector.collect(plan, model.actor, model.use_masking, rng) for plan in plans)))
+    aside = Aside(model.env if env is None else env, model.actor, model.current_options, model.use_masking, rng)
+    return aside.as_in_training(counts, group_size, greedy)
 
 
 def _with_estimator(estimator: str, episodes: Episodes) -> Episodes:
@@ -200,8 +189,13 @@ def _with_estimator(estimator: str, episodes: Episodes) -> Episodes:
     return replace(episodes, estimator=estimator, references=references)
 
 
-def _measure(actor: Actor, episodes: Episodes, baseline: Baseline) -> GradientStatistics:
-    loss = Loss(episodes, advantages(episodes.returns, baseline.checked_prediction(episodes)))
+def _measure(
+    actor: Actor, episodes: Episodes, baseline: Baseline, ranking: Ranking | None = None
+) -> GradientStatistics:
+    if ranking:
+        loss = Loss(episodes, ranked_advantages(ranking, baseline, episodes)[1])
+    else:
+        loss = Loss(episodes, advantages(episodes.returns, baseline.checked_prediction(episodes)))
     size = baseline.group_size or 1
     n = episodes.n_episodes // size
 

@@ -1,21 +1,38 @@
 """A batch of whole episodes."""
 
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from sb3_reinforce import returns
-from sb3_reinforce.observations import Observations
+from sb3_reinforce.observations import Observations, map_arrays, take
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One episode of a batch. Each array has one row per step."""
+
+    observations: Observations | None  #: None if :attr:`REINFORCE.best_episode` had too many to keep.
+    actions: np.ndarray  #: The actions.
+    rewards: np.ndarray  #: The rewards.
+    total: float  #: The undiscounted return.
+    final_observation: Any  #: What the last step led to, or None if the env does not report that.
 
 
 @dataclass(eq=False)
 class Episodes:
     """Whole episodes, one after another in the order in which they started, with no padding.
 
+    It is also a sequence: ``episodes[i]`` is an :class:`Episode`.
+
     :param observations: One row per step, or a dict of such arrays.
-    :param actions: One row per step, as sampled: before any clipping or squashing.
-    :param rewards: One per step, as the env gave them.
+    :param actions: One row per step, as sampled: before any clipping or squashing. ``reward_fn`` and the caller of
+        ``run_episodes`` get them as the env did instead.
+    :param rewards: One per step: the env's, plus those of any ``reward_fn``.
     :param lengths: The number of steps in each episode.
     :param gamma: The discount.
     :param estimator: Selects :attr:`returns` and :attr:`step_weights`.
@@ -24,6 +41,9 @@ class Episodes:
     :param references: The deterministic policy's episodes, one for each group, in order.
     :param final_values: For each episode, the value of what a time limit cut off, if that is bootstrapped.
     :param statistics: For each episode, its last ``info``'s ``"episode"`` and ``"is_success"``.
+    :param endings: For each episode, its final observation or None.
+    :param log_ratios: For each step, log pi(action) - log pi_reference(action), if there is a reference policy.
+    :param kl_coef: The returns are those of the rewards less this times the ``log_ratios``.
     """
 
     observations: Observations
@@ -37,6 +57,21 @@ class Episodes:
     references: "Episodes | None" = None
     final_values: np.ndarray | None = None
     statistics: list[tuple[dict | None, bool | None]] = field(default_factory=list)
+    endings: list[Any] | None = None
+    log_ratios: np.ndarray | None = None
+    kl_coef: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: Any) -> Episode:
+        index = operator.index(index)
+        rows = slice(self.first_steps[index], self.last_steps[index] + 1)
+        arrays = take(self.observations, rows), self.actions[rows], self.rewards[rows]
+        return Episode(*arrays, float(self.totals[index]), self.endings[index] if self.endings else None)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(self.__getitem__, range(len(self)))
 
     @property
     def n_episodes(self) -> int:
@@ -64,9 +99,35 @@ class Episodes:
         return returns.step_indices(self.lengths)
 
     @cached_property
+    def totals(self) -> np.ndarray:
+        """Each episode's sum of rewards, with no discount and no KL penalty."""
+        return np.add.reduceat(self.rewards, self.first_steps)
+
+    @property
+    def final_observations(self) -> Observations:
+        """One row per episode: the observation that its last step led to."""
+        return self.final_observations_of(range(len(self)))
+
+    def final_observations_of(self, which: Any) -> Observations:
+        endings = [self.endings[number] if self.endings else None for number in which]
+        if any(ending is None for ending in endings):
+            raise ValueError(
+                "The final observations are needed, but at the end of an episode the env's info has no "
+                '"terminal_observation" (or, from a Gymnasium vector env, "final_obs").'
+            )
+        return map_arrays(lambda *rows: np.stack(rows), *endings)
+
+    def padded_actions(self, filler: int = -1) -> np.ndarray:
+        """The actions with one row per episode, in which ``filler`` follows the end of a short one."""
+        shape = len(self), self.lengths.max(), *self.actions.shape[1:]
+        padded = np.full(shape, filler, np.result_type(self.actions, np.min_scalar_type(filler)))
+        padded[np.arange(shape[1]) < self.lengths[:, None]] = self.actions
+        return padded
+
+    @cached_property
     def returns(self) -> np.ndarray:
         """Each step's target, which a baseline predicts."""
-        rewards = self.rewards
+        rewards = self.rewards if self.log_ratios is None else self.rewards - self.kl_coef * self.log_ratios
         if self.final_values is not None:
             rewards = rewards.copy()
             rewards[self.last_steps] += self.gamma * self.final_values

@@ -41,7 +41,7 @@ class Experience:
         return min(LARGEST_KL, FIRST_KL * batch_factor / (1 + self.n_steps / STEPS_TO_HALVE_KL))
 
     def after(self, episodes: Episodes, ranks: Ranks) -> "Experience":
-        own = np.add.reduceat(episodes.rewards, episodes.first_steps), episodes.lengths, [_moments(episodes.rewards)]
+        own = episodes.totals, episodes.lengths, [_moments(episodes.rewards)]
         totals, lengths, moments = map(np.concatenate, zip(*ranks.gather(own), strict=True))
         common_total = float(totals[0]) if totals.min() == totals.max() else None
         # While all episodes are alike the discount stands still, so that the baseline can predict them exactly.

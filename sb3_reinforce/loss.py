@@ -29,18 +29,30 @@ class Loss:
     advantages: np.ndarray  # y_t - b_t
     divisor: float = 1.0  # K
     ent_coef: float = 0.0  # beta, the weight of the policy's entropy H_t
+    # An objective that ranks episodes multiplies each one's bracket by a weight u. The advantages already include it.
+    ranking_weights: np.ndarray | None = None
 
     def on_chunk(self, chunk: Chunk, log_probs: th.Tensor, entropies: th.Tensor | float = 0.0) -> th.Tensor:
         """The part of the sum that comes from one chunk of steps."""
         weights, advantages = chunk.select(self.episodes.step_weights), chunk.select(self.advantages)
+        if self.ent_coef and self.ranking_weights is not None:
+            entropies = entropies * chunk.select(self.ranking_weights)
         return -weights @ (advantages * log_probs + self.ent_coef * entropies) / self.divisor
 
-    def gradient(self, actor: Actor) -> tuple[th.Tensor, float, float]:
-        """dL/dtheta as one flat vector. For the logs, also L without its entropy term, and the sum of H_t."""
-        parameters = actor.parameters
+    @property
+    def rows(self) -> np.ndarray | None:
+        """The steps of the episodes that add to the sum, or None if that is all of them."""
+        if self.ranking_weights is None:
+            return None
+        adds = np.logical_or.reduceat((self.ranking_weights != 0) | (self.advantages != 0), self.episodes.first_steps)
+        return None if adds.all() else np.flatnonzero(self.episodes.per_step(adds))
+
+    def gradient(self, actor: Actor) -> tuple[th.Tensor, float, float, int]:
+        """dL/dtheta as one flat vector. For the logs, also L without its entropy term, and H_t's sum and count."""
+        parameters, rows = actor.parameters, self.rows
         gradient, policy_loss, entropy = zeros_like(parameters), 0.0, 0.0
         with actor.with_gradients():
-            for chunk in actor.chunks(self.episodes):  # one chunk at a time, so that memory stays bounded
+            for chunk in actor.chunks(self.episodes, rows):  # one chunk at a time, so that memory stays bounded
                 distribution = actor.distribution(chunk)
                 log_probs = chunk.log_probs(distribution)
                 with th.set_grad_enabled(self.ent_coef != 0):
@@ -49,7 +61,7 @@ class Loss:
                 gradient += flat_gradient(loss, parameters)
                 policy_loss += (self.on_chunk(chunk, log_probs) if self.ent_coef else loss).item()
                 entropy += entropies.sum().item()
-        return gradient, policy_loss, entropy
+        return gradient, policy_loss, entropy, self.episodes.n_steps if rows is None else len(rows)
 
 
 def standardized(advantages: np.ndarray, ranks: Ranks) -> np.ndarray:

@@ -23,6 +23,15 @@ def take(observations: Observations, rows: Any) -> Observations:
     return observations[rows]
 
 
+def copied_rows(observations: Any, rows: Any) -> Any:
+    """A sequence of one observation for each of these rows."""
+    if isinstance(observations, dict):
+        return [dict(zip(observations, row, strict=True)) for row in copied_rows(tuple(observations.values()), rows)]
+    if isinstance(observations, tuple):
+        return list(zip(*(copied_rows(part, rows) for part in observations), strict=True))
+    return observations[rows]
+
+
 def by_key(structure: Any) -> dict[Any, Any]:
     """A batch or a space as a dict, with the key ``None`` where it is not one."""
     if isinstance(structure, spaces.Dict):

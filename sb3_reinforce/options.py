@@ -12,9 +12,13 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.baselines import BASELINES, Baseline
+from sb3_reinforce.baselines.in_batch import LeaveOneOutBaseline
 from sb3_reinforce.experience import BATCH_STEPS, Experience
+from sb3_reinforce.objectives import OBJECTIVES, Ranking
+from sb3_reinforce.policies import reference
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.returns import ESTIMATORS
+from sb3_reinforce.scoring import RewardFunction
 from sb3_reinforce.updates import UPDATES, UpdateRule
 
 
@@ -37,6 +41,11 @@ class Options:
     max_episode_steps: int
     ent_coef: float | Schedule
     max_grad_norm: float | None
+    reward_fn: RewardFunction | None
+    objective: str
+    objective_kwargs: Mapping[str, Any] | None
+    reference_policy: Any
+    kl_coef: float | Schedule
 
     def __post_init__(self) -> None:
         optional = {"learning_rate": check.schedule, "n_steps": check.count, "n_episodes": check.count}
@@ -46,7 +55,7 @@ class Options:
         check.choice("estimator", self.estimator, ESTIMATORS)
         check_baseline(self.baseline)
         check.choice("update", self.update, (*UPDATES, None))
-        for name in ("baseline_kwargs", "update_kwargs"):
+        for name in ("baseline_kwargs", "update_kwargs", "objective_kwargs"):
             check.mapping(name, kwargs := vars(self)[name])
             vars(self)[name] = None if kwargs is None else dict(kwargs)  # a copy, which the caller cannot edit
         check.choice("average_over", self.average_over, ("episodes", "steps"))
@@ -56,6 +65,23 @@ class Options:
         check.schedule("ent_coef", self.ent_coef)
         limit = self.max_grad_norm
         check.that(limit is None or (check.is_number(limit) and limit > 0), "max_grad_norm", "above 0, or None", limit)
+        holds = self.reward_fn is None or callable(self.reward_fn)
+        check.that(holds, "reward_fn", "a function of a batch of episodes, or None", self.reward_fn)
+        check.choice("objective", self.objective, OBJECTIVES)
+        check.schedule("kl_coef", self.kl_coef)
+
+    @property
+    def ranking(self) -> Ranking | None:
+        """The objective, unless that is the mean return."""
+        if cls := OBJECTIVES[self.objective]:
+            return _build(cls, self.objective_kwargs, f"objective_kwargs for {self.objective!r}")
+        check.that(not self.objective_kwargs, "objective_kwargs", 'None when objective="mean"', self.objective_kwargs)
+        return None
+
+    @property
+    def baseline_in_use(self) -> Any:
+        """An objective that ranks episodes compares them with each other, in place of the default baseline."""
+        return "leave_one_out" if self.objective != "mean" and self.baseline in ("linear", None) else self.baseline
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "Options":
@@ -73,6 +99,8 @@ class Options:
     def discount(self, rule_name: str, experience: Experience) -> float:
         if self.gamma is not None:
             return self.gamma
+        if self.objective != "mean" or self.kl_coef != 0:  # these are defined on whole episodes
+            return 1.0
         # With the other estimators gamma is part of the objective, and a critic's values hold for one gamma only.
         adapts = rule_name == "adaptive" and self.estimator == "reward_to_go" and not self.bootstrap_truncated
         return experience.gamma if adapts else GAMMA
@@ -95,7 +123,8 @@ class Options:
     def same_baseline_as(self, other: "Options") -> bool:
         if is_custom(self.baseline) or is_custom(other.baseline):
             return self.baseline is other.baseline and not self.baseline_kwargs
-        return (self.baseline, self.baseline_kwargs or {}) == (other.baseline, other.baseline_kwargs or {})
+        ours, theirs = ((options.baseline_in_use, options.baseline_kwargs or {}) for options in (self, other))
+        return ours == theirs
 
     def check_combinations(self, baseline: Baseline, actor: Actor, own_optimizer: bool, n_ranks: int) -> None:
         """The one list of options that make no sense together."""
@@ -125,6 +154,28 @@ class Options:
             raise ValueError(
                 f'update="{self.update}" needs the action distribution, so {type(actor.policy).__name__}, which '
                 "overrides forward() or evaluate_actions(), must override get_distribution() as well."
+            )
+        if self.reference_policy is not None:
+            reference.check_fits(self.reference_policy, actor)
+        elif self.kl_coef != 0:
+            raise ValueError("kl_coef weighs the KL from a reference_policy, but there is none. Set that first.")
+
+        if (ranking := self.ranking) is None:
+            return
+        objective = f'objective="{self.objective}"'
+        if type(baseline) is not LeaveOneOutBaseline:
+            raise ValueError(
+                f"{objective} compares each episode with the others, and would ignore baseline={self.baseline!r}. "
+                'Leave that out or, to share starts, use "leave_one_out" with a group_size.'
+            )
+        if self.estimator == "discounted" or self.bootstrap_truncated:
+            other = "bootstrap_truncated" if self.bootstrap_truncated else 'estimator="discounted"'
+            raise ValueError(f"{objective} ranks the whole returns that episodes really had, so it cannot use {other}.")
+        name, n_ranked = ("group_size", group_size) if baseline.group_size else ("n_episodes", n_episodes)
+        if n_ranked and n_ranked < ranking.fewest_episodes:
+            raise ValueError(
+                f"{objective} with {vars(ranking)} needs at least {ranking.fewest_episodes} episodes to rank, but "
+                f"{name} is {n_ranked}."
             )
 
 
@@ -171,6 +222,10 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
         result["baseline_kwargs"] = None
     if rule_of(settings) != rule_of({**settings, **changes}):
         result["update_kwargs"] = None
+    if changes.get("objective", objective := settings.get("objective", "mean")) != objective:
+        result["objective_kwargs"] = None
+    if changes.get("reference_policy", True) is None:
+        result["kl_coef"] = 0.0
     if changes.get("baseline_kwargs") and isinstance(settings.get("baseline"), Baseline):
         result["baseline"] = type(settings["baseline"])  # only a class takes arguments
     if isinstance(settings.get("policy_kwargs"), Mapping):

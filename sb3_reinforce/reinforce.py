@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from math import ceil
 from types import SimpleNamespace
@@ -26,8 +27,12 @@ from stable_baselines3.common.utils import FloatSchedule, get_system_info, set_r
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce import argument_checks as check
+from sb3_reinforce import scoring
 from sb3_reinforce.baselines import Baseline, ValueBaseline
+from sb3_reinforce.baselines.ranked import ranked_advantages
 from sb3_reinforce.collecting import masks, random_states
+from sb3_reinforce.collecting.aside import Aside
+from sb3_reinforce.collecting.best import best_so_far
 from sb3_reinforce.collecting.collector import Collector
 from sb3_reinforce.collecting.history import History
 from sb3_reinforce.collecting.loop import EnvStep, StepHook
@@ -37,11 +42,17 @@ from sb3_reinforce.collecting.temporary_changes import Replaced
 from sb3_reinforce.collecting.wrapping import as_vec_env
 from sb3_reinforce.compat import keywords, logs, saved_file, saving
 from sb3_reinforce.compat.buffer import DictEpisodeBuffer, EpisodeBuffer
-from sb3_reinforce.compat.callbacks import ProgressBar, StepLocals, call_on_step, is_empty_callback
+from sb3_reinforce.compat.callbacks import (
+    ProgressBar,
+    StepLocals,
+    call_on_step,
+    is_empty_callback,
+    warn_of_unscored_evaluation,
+)
 from sb3_reinforce.compat.saved_file import Checkpoint, Location
 from sb3_reinforce.compat.weight_watch import WeightWatch
 from sb3_reinforce.distributed import Ranks, TorchRanks
-from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.episodes import Episode, Episodes
 from sb3_reinforce.experience import Experience
 from sb3_reinforce.loss import Loss, standardized
 from sb3_reinforce.observations import n_rows
@@ -58,10 +69,11 @@ from sb3_reinforce.options import (
     rule_of,
     sets_optimizer,
 )
-from sb3_reinforce.policies import new_weights, numpy_sampler
+from sb3_reinforce.policies import new_weights, numpy_sampler, reference
 from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
+from sb3_reinforce.policies.sampling import action_converter
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import UpdateInputs, UpdateRule
@@ -79,7 +91,7 @@ class REINFORCE(OnPolicyAlgorithm):
     """The Monte Carlo policy gradient of Williams (1992), from whole episodes.
 
     Each update ascends ``sum(step_weight * (return - baseline) * log_prob) / n_episodes``.
-    The arguments from ``learning_rate`` to ``max_grad_norm`` are attributes too, and assigning one takes effect.
+    The arguments from ``learning_rate`` to ``kl_coef`` are attributes too, and assigning one takes effect.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``,
         ``"Maskable{Mlp,Cnn,MultiInput}Policy"``, ``"{Mlp,Cnn,MultiInput}LstmPolicy"``,
@@ -103,6 +115,13 @@ class REINFORCE(OnPolicyAlgorithm):
     :param max_episode_steps: An episode that outlasts this is an error.
     :param ent_coef: The weight of the entropy bonus, in units of reward; a number or a schedule.
     :param max_grad_norm: Clip the policy's gradient to this norm.
+    :param reward_fn: A function from a batch of :class:`Episodes` to one number per episode or per step, which is
+        added to the env's rewards. It is not saved.
+    :param objective: What to maximise: the ``"mean"`` return, the ``"best_of"`` k episodes, or the mean of the
+        ``"top"`` or the ``"worst"`` fraction.
+    :param objective_kwargs: ``{"k": 4}`` for ``"best_of"``; ``{"fraction": 0.1}`` for ``"top"`` and ``"worst"``.
+    :param reference_policy: A model or a policy to stay near. It is copied, frozen, and saved with this model.
+    :param kl_coef: The weight of the KL divergence from it, in units of reward; a number or a schedule.
     :param use_sde: Let sigma depend on the state (gSDE, with new noise at every step).
     :param distributed: Under ``torchrun``, let all ranks train one model.
     :param stats_window_size: The number of episodes behind the ``rollout/`` means.
@@ -118,6 +137,8 @@ class REINFORCE(OnPolicyAlgorithm):
     rollout_buffer: EpisodeBuffer
     actor: Actor
     fitted_baseline: Baseline
+    #: The :class:`Episode` with the highest total that training has met, or None. Assign None to forget it.
+    best_episode: Episode | None = None
     _history: History
     _experience = Experience()
     _as_built: dict[str, int] | None  # the checksums of the new policy's weights, until its first update
@@ -151,6 +172,11 @@ class REINFORCE(OnPolicyAlgorithm):
         max_episode_steps: int = 100_000,
         ent_coef: float | Schedule = 0.0,
         max_grad_norm: float | None = None,
+        reward_fn: scoring.RewardFunction | None = None,
+        objective: str = "mean",
+        objective_kwargs: dict[str, Any] | None = None,
+        reference_policy: OnPolicyAlgorithm | BasePolicy | None = None,
+        kl_coef: float | Schedule = 0.0,
         use_sde: bool = False,
         distributed: bool = False,
         stats_window_size: int = 100,
@@ -276,7 +302,7 @@ class REINFORCE(OnPolicyAlgorithm):
             if episodes is None:
                 return False
             with self._threads_for_update():
-                rollout_buffer.fill(episodes, self.fitted_baseline.checked_prediction, self.actor.log_probs)
+                self._fill(rollout_buffer, episodes)
             callback.on_rollout_end()
         return True
 
@@ -294,10 +320,11 @@ class REINFORCE(OnPolicyAlgorithm):
         self._adapt_to_units(episodes)
         n_episodes, n_steps = ranks.total(episodes.n_episodes, episodes.n_steps)
         ent_coef = FloatSchedule(options.ent_coef)(progress)
-        loss = Loss(episodes, advantages, self._plan.divisor(n_episodes, n_steps), ent_coef)
-        gradient, policy_loss, entropy = loss.gradient(self.actor)
+        divisor = self._plan.divisor(n_episodes, n_steps)
+        loss = Loss(episodes, advantages, divisor, ent_coef, self.rollout_buffer.ranking_weights)
+        gradient, *sums = loss.gradient(self.actor)
         gradient = ranks.sum(gradient)
-        policy_loss, entropy, total_return = ranks.total(policy_loss, entropy, episodes.returns.sum())
+        policy_loss, entropy, n_entropies, total_return = ranks.total(*sums, episodes.returns.sum())
         norm = gradient.norm().item()
         if not np.isfinite(norm + total_return):
             raise ValueError(
@@ -320,7 +347,7 @@ class REINFORCE(OnPolicyAlgorithm):
         if self.update == "adaptive":
             self._experience = self._experience.after(episodes, ranks)
 
-        logged.update(policy_loss=policy_loss, entropy=entropy / n_steps, grad_norm=norm)
+        logged.update(policy_loss=policy_loss, entropy=entropy / n_entropies, grad_norm=norm)
         logs.record_update(self.logger, logged, inputs, self.rollout_buffer.values.ravel(), self._n_updates)
 
     def predict(
@@ -349,6 +376,33 @@ class REINFORCE(OnPolicyAlgorithm):
             self.policy.reset_noise(n_envs)  # new noise at every step, as in training
         return self.policy.predict(observation, state, episode_start, deterministic)
 
+    def run_episodes(
+        self,
+        n_episodes: int,
+        env: GymEnv | VectorEnv | str | None = None,
+        seed: int | None = None,
+        deterministic: bool = False,
+        same_start: bool = False,
+    ) -> Episodes:
+        """Play a batch as training would, with the env's masks and any ``reward_fn``, and learn nothing from it.
+
+        The model is left unchanged, and the env's ``np_random`` is put back.
+
+        :param n_episodes: Exactly this many are played to their ends.
+        :param env: Where to play. The training env by default.
+        :param seed: Selects the starts and the actions. Without it, each call gives new ones.
+        :param deterministic: Take the likeliest actions.
+        :param same_start: Begin all episodes from one ``reset(seed=...)``, to take the best of them for one instance.
+        """
+        check.count("n_episodes", n_episodes)
+        if seed is not None:
+            check.count("seed", seed, least=0)
+        check.flag("deterministic", deterministic)
+        check.flag("same_start", same_start)
+        env, rng = self.env if env is None else env, np.random.default_rng(seed)
+        aside = Aside(env, self.actor, self.current_options, self.use_masking, rng)
+        return aside.run(n_episodes, deterministic, same_start)
+
     def _masks_in(self, observation: Any) -> np.ndarray | None:
         found = masks.carried_by(observation)
         if found is None and self._mask_source and not self._has_warned_of_masks:
@@ -373,7 +427,7 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _plan_batch(self, collector: Collector, rng: np.random.Generator, n_steps: int | None = None) -> Plan:
         baseline, history, ranks = self.fitted_baseline, self._history, self._ranks
-        options = replace(self.training_options, gamma=self.gamma, n_steps=n_steps or self.training_options.n_steps)
+        options = replace(self.current_options, n_steps=n_steps or self.training_options.n_steps)
         take_turns = collector.idle_envs_are_free and not baseline.group_size and ranks.count == 1
         options = with_default_batch(options, Options.batch_steps(self.update), history, self.n_envs, ranks, take_turns)
         return plan_batch(options, baseline, history, collector.env, ranks, rng)
@@ -394,7 +448,10 @@ class REINFORCE(OnPolicyAlgorithm):
             self.num_timesteps = start + collector.n_steps
         normalizer.pool(ranks)
 
-        reports = ranks.gather(collector.report(with_random_states=self.seed is not None))
+        best = episodes and best_so_far(self.best_episode, episodes, collector.env, action_converter(self.policy))
+        own = collector.report(with_random_states=self.seed is not None), None if best is self.best_episode else best
+        reports, new_bests = zip(*ranks.gather(own), strict=True)
+        self.best_episode = max(filter(None, new_bests), key=lambda episode: episode.total, default=self.best_episode)
         self._history, n_steps = self._history.after(reports), sum(report.n_steps for report in reports)
         self.num_timesteps = start + n_steps
         if episodes is None or not all(report.played for report in reports):
@@ -407,6 +464,11 @@ class REINFORCE(OnPolicyAlgorithm):
         logs.record_rollout(self.logger, episodes, n_steps, ranks)
         self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
         return episodes
+
+    def _fill(self, rollout_buffer: EpisodeBuffer, episodes: Episodes) -> None:
+        baseline, ranking = self.fitted_baseline, self.training_options.ranking
+        rank = partial(ranked_advantages, ranking, baseline) if ranking else None
+        rollout_buffer.fill(episodes, baseline.checked_prediction, self.actor.log_probs, rank)
 
     def _collector_for(self, env: VecEnv, states: random_states.States | None = None) -> Collector:
         shares_starts = self.fitted_baseline.group_size is not None
@@ -433,7 +495,7 @@ class REINFORCE(OnPolicyAlgorithm):
 
     def _threads_for_update(self) -> AbstractContextManager[None]:
         """One thread for a small MLP. The planned size decides, so that all ranks choose and round alike."""
-        if th.get_num_threads() == 1 or is_custom(self.baseline) or not numpy_sampler.supports(self.policy):
+        if th.get_num_threads() == 1 or is_custom(self.baseline) or not numpy_sampler.is_small_mlp(self.policy):
             return nullcontext()
         return one_thread(self._plan.expected_steps * self.actor.n_weights <= SMALL_UPDATE)
 
@@ -464,7 +526,9 @@ class REINFORCE(OnPolicyAlgorithm):
         if self._ranks.count > 1 and self.env is not None:
             self._gather_and_sync_options(None)
             normalizer = NormalizerSnapshot(self.env)
-            counters = {name: vars(self)[name] for name in ("num_timesteps", "_n_updates", "_resuming")}
+            counters = {
+                name: getattr(self, name) for name in ("num_timesteps", "_n_updates", "_resuming", "best_episode")
+            }
             own = self.get_parameters(), self._training_state(), normalizer.before, counters
             parameters, state, statistics, counters = self._ranks.broadcast(own)
             vars(self).update(counters)
@@ -489,6 +553,19 @@ class REINFORCE(OnPolicyAlgorithm):
     max_episode_steps = option("max_episode_steps")
     ent_coef = option("ent_coef")
     max_grad_norm = option("max_grad_norm")
+    reward_fn = option("reward_fn")
+    objective = option("objective")
+    objective_kwargs = option("objective_kwargs")
+    reference_policy = option("reference_policy")
+    kl_coef = option("kl_coef")
+
+    @property
+    def current_options(self) -> Options:
+        """The options for a batch that is played now, with ``gamma`` and ``kl_coef`` as numbers."""
+        if self.reward_fn is scoring.unsaved:
+            scoring.unsaved()
+        kl_coef = FloatSchedule(self.kl_coef)(self._current_progress_remaining)
+        return replace(self.training_options, gamma=self.gamma, kl_coef=kl_coef)
 
     @property
     def training_options(self) -> Options:
@@ -531,7 +608,12 @@ class REINFORCE(OnPolicyAlgorithm):
         same_policy = policy is self._policy
         same_baseline = same_policy and options.same_baseline_as(self._options)
         actor = self.actor if same_policy else make_actor(policy)
-        baseline = self.fitted_baseline if same_baseline else make_baseline(options.baseline, options.baseline_kwargs)
+        baseline = (
+            self.fitted_baseline if same_baseline else make_baseline(options.baseline_in_use, options.baseline_kwargs)
+        )
+        is_new = not same_policy or options.reference_policy is not self._options.reference_policy
+        if is_new and options.reference_policy is not None:
+            options = replace(options, reference_policy=reference.frozen_copy(options.reference_policy, actor.device))
         options.check_combinations(baseline, actor, "optimizer_class" in self.policy_kwargs, self._ranks.count)
         if same_policy:
             own_optimizer = not self._stock_optimizer
@@ -558,6 +640,9 @@ class REINFORCE(OnPolicyAlgorithm):
         self._critic = (self._critic or ValueBaseline()) if needs_critic else None
         if is_custom(options.baseline):  # the fitted instance is stored, so that save() pickles what it has learned
             options = replace(options, baseline=baseline, baseline_kwargs=None)
+        old, new = self._options.reward_fn, options.reward_fn
+        if old != new and not (old is scoring.unsaved and new is not None):
+            self.best_episode = None  # its total is of other rewards
         self._policy, self._options, self.actor, self.fitted_baseline = policy, options, actor, baseline
         self._bind_baselines()
 
@@ -582,7 +667,7 @@ class REINFORCE(OnPolicyAlgorithm):
         with _BUILDING:
             self.set_random_seed(self.seed)
             policy = self.policy_class(*both_spaces, self.lr_schedule, **sde, **self.policy_kwargs)
-        small = self._auto_device and numpy_sampler.supports(policy)
+        small = self._auto_device and numpy_sampler.is_small_mlp(policy)
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
         self.policy = policy.to(self.device)
         self._as_built = new_weights.checksums(self.policy)
@@ -628,6 +713,8 @@ class REINFORCE(OnPolicyAlgorithm):
             bar.init_callback(self)
         else:
             callback = self._init_callback(callback)
+        if self.reward_fn is not None:
+            warn_of_unscored_evaluation(callback)
         self._weight_watch = WeightWatch() if any(self._ranks.gather(not is_empty_callback(callback))) else None
         return total_timesteps, callback
 

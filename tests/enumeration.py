@@ -39,10 +39,7 @@ class Mdp:
 
     def true_gradient(self, gamma):
         """Of the discounted return, by central differences: no score function is involved."""
-        logits = self.logits()
-        nudges = 1e-6 * np.eye(logits.size).reshape(-1, *logits.shape)
-        slopes = [self.start_value(logits + h, gamma) - self.start_value(logits - h, gamma) for h in nudges]
-        return np.reshape(slopes, logits.shape) / 2e-6
+        return slopes(lambda logits: self.start_value(logits, gamma), self.logits())
 
     def conventional_gradient(self, gamma):
         """sum_s visits(s) sum_a Q(s, a) grad pi(a|s), with undiscounted visits."""
@@ -57,16 +54,18 @@ class Mdp:
                         visits[after] += visits[state] * policy[state, action] * chance
         return visits[:, None] * policy * (values - (policy * values).sum(1, keepdims=True))
 
-    def trajectories(self, state=None):
+    def trajectories(self, state=None, logits=None):
         """Every (probability, [(state, action, reward), ...])."""
         if state is None:
-            return [(p * q, steps) for start, p in enumerate(self.starts) for q, steps in self.trajectories(start)]
-        policy = softmax(self.logits())
+            return [
+                (p * q, steps) for start, p in enumerate(self.starts) for q, steps in self.trajectories(start, logits)
+            ]
+        policy = softmax(self.logits() if logits is None else logits)
         return [
             (policy[state, action] * chance * q, [(state, action, reward), *rest])
             for action, outcomes in enumerate(self.moves[state])
             for chance, reward, after in outcomes
-            for q, rest in ([(1, [])] if after is None else self.trajectories(after))
+            for q, rest in ([(1, [])] if after is None else self.trajectories(after, logits))
         ]
 
 
@@ -94,6 +93,12 @@ MDPS = {
 
 def softmax(logits):
     return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+
+
+def slopes(function, logits):
+    """Its gradient, by central differences."""
+    nudges = 1e-6 * np.eye(logits.size).reshape(-1, *logits.shape)
+    return np.reshape([function(logits + h) - function(logits - h) for h in nudges], logits.shape) / 2e-6
 
 
 class Fate:

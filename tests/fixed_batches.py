@@ -13,6 +13,6 @@ def train_on(model, episodes):
     plan = model._plan_batch(model._collector_for(model.env), np.random.default_rng(0))
     counted_in_advance = model.n_episodes or model.fitted_baseline.compares_episodes
     model._plan = replace(plan, expected_episodes=None) if counted_in_advance else plan
-    model.rollout_buffer.fill(episodes, model.fitted_baseline.predict, model.actor.log_probs)
+    model._fill(model.rollout_buffer, episodes)
     model.train()
     model._history = model._history.after([Report(0, [(episodes.n_steps, episodes.n_episodes)] * model.n_envs, [])])

@@ -36,6 +36,7 @@ POOLED = {
     },
     "natural": {"n_steps": 10, **NATURAL},
     "lstm": {"policy": "MlpLstmPolicy", "n_episodes": 9, "policy_kwargs": {"lstm_hidden_size": 4}, **NATURAL},
+    "top": {"objective": "top", "objective_kwargs": {"fraction": 0.2}, "n_episodes": 7, "ent_coef": 0.1, **SGD},
     "williams": {"update": "williams", "n_episodes": 5},
 }
 
@@ -76,6 +77,7 @@ def train_together(folder, results):
             model.num_timesteps,
             sum(batch.n_steps for batch in hooks.batches),
         )
+    results["best"] = model.best_episode.total, max(batch.totals.max() for batch in hooks.batches)
 
     hand_over(folder, results)
 

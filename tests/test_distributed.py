@@ -84,6 +84,11 @@ def test_all_ranks_go_on_from_the_whole_state_of_rank_zero(way, folder):
     assert_equal(*(result[way] for result in results_in(folder)))
 
 
+def test_the_best_episode_is_that_of_all_ranks(folder):
+    (kept_0, met_0), (kept_1, met_1) = (result["best"] for result in results_in(folder))
+    assert kept_0 == kept_1 == max(met_0, met_1)
+
+
 def test_unseeded_ranks_share_weights_and_normalisation(folder):
     (weights_0, statistics, seen_0), (weights_1, statistics_1, seen_1) = (r["unseeded"] for r in results_in(folder))
     assert_array_equal(weights_0, weights_1)

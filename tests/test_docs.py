@@ -43,6 +43,7 @@ OUTCOMES = {
     ),
     "options": lambda found, printed: float(printed) == found["model"].fitted_baseline.value > 1,
     "saving": lambda found, _: found["resumed"].num_timesteps == found["unbroken"].num_timesteps >= found["TOTAL"],
+    "search": lambda found, _: found["best"].total == found["samples"].totals.max() and found["model"].kl_coef,
     "variance": lambda found, printed: found["statistics"].variance.low > 0 and printed.count("reward_to_go") == 3,
     "zoo": lambda found, _: found["ALGOS"]["reinforce"] is REINFORCE,
 }

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from stable_baselines3 import PPO
 
 from examples import (
     cartpole,
+    formulas,
     knapsack,
     linear_gaussian,
     linear_softmax,
@@ -63,6 +65,20 @@ def test_routing(tmp_path):
 def test_knapsack():
     learned, heuristic = knapsack.main(20_000, n_instances=50)
     assert learned > 0.95 * heuristic  # random packing gets three quarters of it
+
+
+def test_formulas(capsys):
+    best, x = formulas.main(100_000), np.linspace(-1, 1, 5)
+    text = capsys.readouterr().out.removeprefix("y = ").partition(",")[0]
+    assert best.total > 0.9
+    assert formulas.evaluate(best.actions[None], x)[0] == pytest.approx(eval(text, vars(np) | {"x": x}))
+
+
+def test_the_grammar_of_formulas_sees_their_tree():
+    env, tokens = formulas.Formulas(1), np.array([[formulas.NAMES.index(name) for name in ["*", "sin", "+", "x", "x"]]])
+    relatives = [env.observe(tokens[:, :n]).reshape(2, -1).argmax(1).tolist() for n in range(6)]
+    assert relatives == [[9, 9], [2, 9], [4, 9], [0, 9], [0, 8], [2, 4]]
+    assert [env.allowed(tokens[:, :n])[0, formulas.COS] for n in range(6)] == [1, 1, 0, 0, 0, 1]
 
 
 def test_transformer():

@@ -43,6 +43,16 @@ MODELS = {
     ),
     "masked_lstm": dict(policy="MaskableMlpLstmPolicy", policy_kwargs={**SMALL, "lstm_hidden_size": 3}),
     "pointer": dict(policy="PointerPolicy", baseline="value", policy_kwargs={"width": 4, "n_layers": 1}),
+    "fine_tuned": dict(
+        policy="MlpPolicy",
+        policy_kwargs=SMALL,
+        objective="best_of",
+        objective_kwargs={"k": 2},
+        reference_policy=REINFORCE(
+            "MlpLstmPolicy", Noise(action_space=box(2)), policy_kwargs={**SMALL, "lstm_hidden_size": 3}
+        ),
+        kl_coef=0.1,
+    ),
     # These pickle the package's own classes.
     **{f"{name}_class".lower(): dict(policy="LinearPolicy", baseline=cls) for name, cls in BASELINES.items()},
     **{f"{name}_instance".lower(): dict(policy="LinearPolicy", baseline=cls()) for name, cls in BASELINES.items()},
@@ -83,6 +93,9 @@ def behaviour(model):
     train_on(model, episodes)
     layer = getattr(model.policy, "action_net", None) or model.policy.start_net
     found = {"actions": actions, "baseline": values, "next_bias": layer.bias.detach().cpu().numpy()}
+    if model.reference_policy is not None:
+        found["reference"] = model.reference_policy.predict(OBSERVATIONS, deterministic=True)[0]
+        found["best"] = model.best_episode.actions
     return {"steps": model.num_timesteps, **{name: array.tolist() for name, array in found.items()}}
 
 

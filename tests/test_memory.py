@@ -170,14 +170,16 @@ VECTOR_ENVS = {
 @pytest.mark.filterwarnings("ignore:Episodes share their starts")
 def test_replayed_log_probabilities_are_the_sampled_ones(case, kind, group_size, monkeypatch):
     policy, make_env, policy_kwargs = CASES[case]
-    draw, sampled = TorchSampler._draw, []
+    draw, sampled = TorchSampler._draw_plainly, []
 
-    def recording_draw(sampler, distribution):
-        actions = draw(sampler, distribution)
-        sampled.extend(distribution.log_prob(th.tensor(actions)).tolist())
+    def recording_draw(sampler, outputs, masks):
+        actions, policy = draw(sampler, outputs, masks), sampler.actor.policy
+        outputs = outputs if masks is None else outputs.masked_fill(~th.tensor(masks), -1e8)
+        log_std = [policy.log_std] if hasattr(policy, "log_std") else []
+        sampled.extend(policy.action_dist.proba_distribution(outputs, *log_std).log_prob(th.tensor(actions)).tolist())
         return actions
 
-    monkeypatch.setattr(TorchSampler, "_draw", recording_draw)
+    monkeypatch.setattr(TorchSampler, "_draw_plainly", recording_draw)
     options = dict(n_episodes=8, baseline="leave_one_out", baseline_kwargs={"group_size": group_size}, learning_rate=0)
     model = shake(sgd_model(VECTOR_ENVS[kind](make_env), policy, policy_kwargs, **options), 0.15)
     for _ in range(2):

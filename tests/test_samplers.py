@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_reinforce import REINFORCE
@@ -19,6 +20,31 @@ from sb3_reinforce.policies.numpy_sampler import NumpySampler
 from sb3_reinforce.policies.sampling import TorchSampler
 from tests.envs import ACTION_SPACES, IMAGE, OBSERVATION_SPACES, Bandit, Masked, Noise, box
 from tests.helpers import Hooks, shake, weights
+
+
+class Squares(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 5)
+        self.layer = nn.Linear(3, 5)
+
+    def forward(self, observations):
+        return self.layer(observations.view(-1, 3)).square()
+
+
+class Normed(ActorCriticPolicy):
+    """Known and unknown layers in turn."""
+
+    def _build_mlp_extractor(self):
+        super()._build_mlp_extractor()
+        layers = nn.LayerNorm(3), nn.Linear(3, 9), nn.Linear(9, 8), nn.Tanh(), nn.ReLU(), nn.Linear(8, 64), nn.SiLU()
+        self.mlp_extractor.policy_net = nn.Sequential(*layers)
+
+
+class OwnBody(ActorCriticPolicy):
+    def _build_mlp_extractor(self):
+        super()._build_mlp_extractor()
+        self.mlp_extractor.forward_actor = lambda features: -self.mlp_extractor.policy_net(features)
+
 
 CASES = [
     *[("MlpPolicy", box(3), space, {}) for space in ACTION_SPACES.values()],
@@ -32,6 +58,10 @@ CASES = [
     ],
     *[("MlpPolicy", box(3), box(2), {"policy_kwargs": {"activation_fn": fn}}) for fn in numpy_sampler.ACTIVATIONS],
     ("MlpPolicy", IMAGE, box(2), {}),
+    ("MlpPolicy", box(3), box(2), {"policy_kwargs": {"activation_fn": nn.GELU}, "use_sde": True}),
+    ("MaskableMlpPolicy", box(3), spaces.Discrete(4), {"policy_kwargs": {"features_extractor_class": Squares}}),
+    (Normed, box(3), box(2), {}),
+    (OwnBody, box(3), box(2), {}),
     ("MlpPolicy", box(3), box(2), {"use_sde": True}),
     ("LinearPolicy", OBSERVATION_SPACES["dict"], box(2), {}),
 ]
@@ -39,16 +69,16 @@ CASES = [
 
 @pytest.mark.parametrize(("policy", "observation_space", "action_space", "options"), CASES)
 def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_space, action_space, options):
-    env_class = Masked if "Maskable" in policy else Noise
+    env_class = Masked if "Maskable" in str(policy) else Noise
     env = make_vec_env(lambda: env_class(observation_space, action_space), 4)
     model = shake(REINFORCE(policy, env, seed=0, **options), 0.2)
-    assert numpy_sampler.supports(model.policy)
+    assert numpy_sampler.supports(model.actor)
     n_draws = 4000
     rows = np.repeat(np.arange(4), n_draws)
     observations = take(model.env.reset(), rows)
     masks = np.array(env.env_method("action_masks"))[rows] if model.actor.masked else None
 
-    fast = NumpySampler(model.policy, np.random.default_rng(0)).sample(observations, masks)
+    fast = NumpySampler(model.actor, np.random.default_rng(0)).sample(observations, masks)
     slow = TorchSampler(model.actor, np.random.default_rng(0)).sample(observations, masks)
     assert np.isclose(fast, slow, atol=1e-4).mean() > 0.9999
 
@@ -67,7 +97,7 @@ def test_the_samplers_agree_with_each_other_and_with_torch(policy, observation_s
             frequencies = np.eye(probabilities.shape[1])[draws[:, :, column]].mean(1)
             assert_allclose(frequencies, probabilities, atol=0.03)
             assert not frequencies[probabilities == 0].any()
-    greedy = NumpySampler(model.policy, None).sample(observations, masks)
+    greedy = NumpySampler(model.actor, None).sample(observations, masks)
     assert_allclose(greedy, distribution.mode(), atol=1e-4)
 
 
@@ -116,8 +146,10 @@ def test_every_change_to_the_policy_reaches_the_actions(policy, change):
     assert not model.learn(1).rollout_buffer.actions.any()
 
 
-def test_an_unknown_activation_goes_through_torch():
-    assert not numpy_sampler.supports(REINFORCE("MlpPolicy", Noise(), policy_kwargs={"activation_fn": nn.GELU}).policy)
+def test_a_policy_with_an_unknown_activation_is_not_taken_for_a_small_mlp():
+    assert not numpy_sampler.is_small_mlp(
+        REINFORCE("MlpPolicy", Noise(), policy_kwargs={"activation_fn": nn.GELU}).policy
+    )
 
 
 def test_a_custom_distribution_samples_itself_from_the_models_seed():

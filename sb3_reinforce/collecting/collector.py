@@ -17,11 +17,11 @@ from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
 from sb3_reinforce.collecting.stepping import WaitingStepper, has_reliable_reset, make_stepper
 from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.observations import map_arrays
 from sb3_reinforce.options import Options
-from sb3_reinforce.policies import numpy_sampler
+from sb3_reinforce.policies import numpy_sampler, reference
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.sampling import EnvMemories, Sampler, TorchSampler, action_converter
+from sb3_reinforce.scoring import scored
 
 
 class Collector:
@@ -35,6 +35,7 @@ class Collector:
         self.env, self.shares_starts = env, shares_starts
         self.stepper = make_stepper(env, shares_starts)
         options = list(vars(env.unwrapped).get("_options", ()))
+        self._first_seeds = list(vars(env.unwrapped).get("_seeds", ()))
         self.first_observations = self.stepper.open()
         self._mask_sources: dict[bool, str | None] = {}
         self._has_warned_of_masks = False
@@ -58,6 +59,13 @@ class Collector:
         if not has_reliable_reset(self.env.unwrapped):
             self.stepper.assume_mid_episode()
 
+    def _reset_if_used_by_others(self) -> None:
+        driver, pending = self.stepper.driver, vars(self.env.unwrapped).get("_seeds", [])
+        if self.watch.saw_reset() or any(seed is not None for seed in pending):
+            for env in driver.freshly_reset if driver and pending else ():  # its seeded episode is yet to be played
+                pending[env] = self._first_seeds[env] if pending[env] is None else pending[env]
+            self.stepper.require_reset()
+
     def collect(
         self, plan: Plan, actor: Actor, use_masks: bool, rng: np.random.Generator, on_step: StepHook | None = None
     ) -> Episodes | None:
@@ -68,10 +76,9 @@ class Collector:
         actor.policy.set_training_mode(False)
         if stepper.driver:
             stepper.driver.infos_are_kept = on_step is not None
-        if self.watch.saw_reset() or any(seed is not None for seed in vars(env.unwrapped).get("_seeds", ())):
-            stepper.require_reset()
+        self._reset_if_used_by_others()
 
-        loops: dict[str, Loop] = {}
+        loops: list[Loop] = []
         try:
             if plan.expected_steps * step_bytes > memory.CHECK_BYTES:
                 memory.require_free(plan.expected_steps * step_bytes)
@@ -80,27 +87,27 @@ class Collector:
                 sampler = self._sampler(actor, None if quota.greedy else rng)
                 sampler.memory = self._memories.get(actor) or sampler.memory
                 loop = Loop(quota, recording, plan.options, stepper, self.watch, sampler, to_env, mask_reader, on_step)
-                loops["greedy" if quota.greedy else "sampled"] = loop
+                loops.append(loop)
                 if not loop.run():
                     return None
                 self._memories = {actor: sampler.memory} if stepper.last_step else {}  # unless a reset follows
         except BaseException as error:
             stepper.require_reset()
             if isinstance(error, MemoryError):
-                n_steps = max(plan.expected_steps, sum(loop.n_steps for loop in loops.values()))
+                n_steps = max(plan.expected_steps, sum(loop.n_steps for loop in loops))
                 raise memory.too_large(n_steps, step_bytes, env.num_envs) from error
             raise
         finally:
-            self.n_steps = sum(loop.n_steps for loop in loops.values())
+            self.n_steps = sum(loop.n_steps for loop in loops)
             self.watch.record()
 
-        sampled = loops["sampled"].recording
-        self._played = list(zip(sampled.steps_of_env, sampled.episodes_of_env, strict=True))
-        episodes = self._finish(sampled, actor, plan.options)
-        if "greedy" in loops:
-            episodes.references = self._finish(loops["greedy"].recording, actor, plan.options)
+        played, *references = (loop.recording for loop in sorted(loops, key=lambda loop: loop.quota.greedy))
+        episodes = self._finish(played, actor, plan.options)
+        if references:
+            episodes.references = self._finish(references[0], actor, plan.options)
         if self.shares_starts and unwrap_vec_normalize(env) is None:
             warn_of_unshared_starts(episodes)
+        self._played = list(zip(played.steps_of_env, played.episodes_of_env, strict=True))
         return episodes
 
     def report(self, with_random_states: bool) -> Report:
@@ -135,18 +142,22 @@ class Collector:
         return None
 
     def _sampler(self, actor: Actor, rng: np.random.Generator | None) -> Sampler:
-        if numpy_sampler.supports(actor.policy):
-            return numpy_sampler.NumpySampler(actor.policy, rng)
+        if numpy_sampler.supports(actor):
+            return numpy_sampler.NumpySampler(actor, rng)
         return TorchSampler(actor, rng, self.env.num_envs, self.shares_starts)
 
     def _finish(self, recording: Recording, actor: Actor, options: Options) -> Episodes:
-        episodes, finals = recording.finish(by_group=self.shares_starts)
-        assert options.gamma is not None
+        episodes, truncated = recording.finish(by_group=self.shares_starts)
+        assert options.gamma is not None and not callable(options.kl_coef)
         episodes.gamma, episodes.estimator = options.gamma, options.estimator
+        if options.reward_fn is not None:
+            episodes = scored(episodes, options.reward_fn, action_converter(actor.policy)(episodes.actions))
+        if options.reference_policy is not None:
+            episodes.log_ratios = reference.log_ratios(actor, options.reference_policy, episodes)
+            episodes.kl_coef = options.kl_coef
         if options.bootstrap_truncated:
             episodes.final_values = np.zeros(episodes.n_episodes)
-            if finals:
-                which = np.array(list(finals))
-                observations = map_arrays(lambda *rows: np.stack(rows), *finals.values())
-                episodes.final_values[which] = actor.values_after(episodes, which, observations)
+            if len(truncated):
+                observations = episodes.final_observations_of(truncated)
+                episodes.final_values[truncated] = actor.values_after(episodes, truncated, observations)
         return episodes

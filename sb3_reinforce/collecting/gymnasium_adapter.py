@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 from sb3_reinforce.collecting.temporary_changes import Replaced
 from sb3_reinforce.collecting.vector_backends import OPTIONS_PER_ENV, Copies, backend_of, unbatch
 from sb3_reinforce.collecting.vector_scores import scores_of
+from sb3_reinforce.observations import copied_rows
 
 NAME_THE_MODE = (
     'Give its class metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}, '
@@ -110,7 +111,7 @@ class GymnasiumVecEnv(VecEnv):
     ) -> Endings:
         endings = {}
         same_step = self._mode is AutoresetMode.SAME_STEP
-        finals = () if same_step else _copy_rows(observations, ended)
+        finals = () if same_step else copied_rows(observations, ended)
         for row, (env, was_terminated) in enumerate(zip(ended.tolist(), terminated[ended].tolist(), strict=True)):
             info = unbatch(batched, env) if batched else {}
             if same_step:
@@ -244,15 +245,6 @@ def _options_argument(options: list[dict[str, Any]]) -> dict[str, Any] | None:
     if all(each is options[0] or data_equivalence(each, options[0], exact=True) for each in options):
         return options[0]
     return {OPTIONS_PER_ENV: [each or {} for each in options]}
-
-
-def _copy_rows(observations: Any, envs: np.ndarray) -> Any:
-    """One observation for each of these envs."""
-    if isinstance(observations, dict):
-        return [dict(zip(observations, row, strict=True)) for row in _copy_rows(tuple(observations.values()), envs)]
-    if isinstance(observations, tuple):
-        return list(zip(*(_copy_rows(part, envs) for part in observations), strict=True))
-    return observations[envs]
 
 
 def takes_one_seed(env: VecEnv) -> bool:

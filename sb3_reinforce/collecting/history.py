@@ -1,5 +1,6 @@
 """What a run remembers of its earlier batches. It is plain data, the same on every rank, and is saved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class History:
         fits = (len(self.played), len(self.random_states)) == (n_envs * n_ranks, n_ranks)
         return self if fits else self.blank(n_envs, n_ranks, self.typical_length)
 
-    def after(self, reports: list[Report]) -> "History":
+    def after(self, reports: Sequence[Report]) -> "History":
         states = [report.random_states for report in reports]
         if not all(report.played for report in reports):
             return History(self.typical_length, self.played, states)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from sb3_reinforce.collecting.plan import Quota
 from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
 from sb3_reinforce.collecting.stepping import Stepper
-from sb3_reinforce.observations import take
+from sb3_reinforce.observations import copied_rows, take
 from sb3_reinforce.options import Options
 from sb3_reinforce.policies.sampling import Sampler
 
@@ -148,14 +147,16 @@ class Loop:
 
     def _end_episodes(self, ended: list[int], observations: Any, infos: Any) -> None:
         self._forget(ended)
-        for env in ended:
-            if env in self.recording.running:
-                info, final, self.interruptions = infos[env], None, 0
-                if self.options.bootstrap_truncated and info.get("TimeLimit.truncated"):
-                    final = (
-                        deepcopy(take(observations, env)) if self.recording.reset_steps else _terminal_observation(info)
-                    )
-                self.recording.end(env, info, final)
+        recording = self.recording
+        if not (ended := [env for env in ended if env in recording.running]):
+            return
+        self.interruptions = 0
+        if recording.reset_steps:  # the step that has just been taken was only a reset
+            endings = copied_rows(observations, ended)
+        else:
+            endings = [infos[env].get("terminal_observation") for env in ended]
+        for env, ending in zip(ended, endings, strict=True):
+            recording.end(env, infos[env], ending)
 
     def _without_ignored(self, ended: list[int], rewards: Any, dones: Any, infos: Any) -> tuple[Any, Any, Any]:
         """To a callback, an env whose episode is not learned from looks like one that waits."""
@@ -208,12 +209,3 @@ def _spread(array: Any, rows: np.ndarray | None, n_envs: int, filler: bool = Fal
     result = (np.ones if filler else np.zeros)((n_envs, *array.shape[1:]), array.dtype)
     result[rows] = array
     return result
-
-
-def _terminal_observation(info: dict[str, Any]) -> Any:
-    if "terminal_observation" not in info:
-        raise ValueError(
-            "bootstrap_truncated needs each episode's last observation, but the env's info has no "
-            '"terminal_observation" (or, from a Gymnasium vector env, "final_obs").'
-        )
-    return info["terminal_observation"]

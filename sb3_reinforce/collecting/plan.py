@@ -57,10 +57,15 @@ def with_default_batch(
     """
     if options.n_steps:
         return options
-    n_episodes = max(history.episodes_in(n_steps), MIN_ENVS_AT_ONCE)
+    n_episodes = max(history.episodes_in(n_steps), MIN_ENVS_AT_ONCE, _fewest_episodes(options))
     if take_turns and not options.n_episodes and n_episodes < n_envs:
         options = replace(options, n_episodes=n_episodes)
     return replace(options, n_steps=ceil(n_steps / (n_envs * ranks.count)))
+
+
+def _fewest_episodes(options: Options) -> int:
+    """In a batch whose episodes are compared, if their number is left open."""
+    return ranking.usual_episodes if (ranking := options.ranking) else 2
 
 
 def warn_of_few_updates(total_steps: float, batch_steps: float) -> bool:
@@ -89,8 +94,9 @@ def plan_batch(
     n_envs = env.num_envs
     n_steps, length, size = options.n_steps, history.typical_length or 1, baseline.group_size or 1
     expected_steps = options.n_episodes * length / ranks.count if options.n_episodes else max(n_steps, length) * n_envs
-    if options.n_episodes or baseline.group_size:
-        total = options.n_episodes or max(2, size * history.episodes_in(n_steps / size) * n_envs * ranks.count)
+    if options.n_episodes or baseline.group_size or options.objective != "mean":
+        predicted = size * history.episodes_in(n_steps / size) * n_envs * ranks.count
+        total = options.n_episodes or max(predicted, _fewest_episodes(options))
         n_groups = playable_groups(total // size, baseline.group_size, env, ranks.count)
         if options.n_episodes and n_groups * size >= 2 * total:
             warnings.warn(

@@ -66,7 +66,8 @@ class Recording:
         self.lengths: list[int] = []  # 0 until the episode ends, and for good if it is dropped
         self.groups: list[int] = []
         self.statistics: list[Any] = []
-        self.final_observations: dict[int, Any] = {}
+        self.endings: list[Any] = []
+        self.truncated: list[int] = []  # the episodes that a time limit ended
         self._episode_of_env = np.full(n_envs, -1, np.int32)
         self._envs: np.ndarray | None = None
         self._changed = True
@@ -83,6 +84,7 @@ class Recording:
         self.lengths.append(0)
         self.groups.append(group)
         self.statistics.append(None)
+        self.endings.append(None)
         self._changed = True
 
     def played(self, env: int) -> tuple[int, int]:
@@ -106,8 +108,9 @@ class Recording:
         self.steps_of_env[env] += length
         self.last_ending = self.step
         self.statistics[episode] = info.get("episode"), info.get("is_success")
-        if final_observation is not None:
-            self.final_observations[episode] = final_observation
+        self.endings[episode] = final_observation
+        if info.get("TimeLimit.truncated"):
+            self.truncated.append(episode)
 
     def add_decision(self, envs: np.ndarray | None, observations: Any, actions: np.ndarray, masks: Any) -> None:
         """Begin a step. The arrays have one row for each of these envs, or for all if that is None."""
@@ -143,8 +146,8 @@ class Recording:
         self._rewards = Column(np.empty(0))
         self._masks: Any = None if masks is None else Column(masks)
 
-    def finish(self, by_group: bool) -> tuple[Episodes, dict[int, Any]]:
-        """The finished episodes, and the final observations that were kept, by the episodes' numbers in the result."""
+    def finish(self, by_group: bool) -> tuple[Episodes, np.ndarray]:
+        """The finished episodes, and the numbers among them of those that a time limit ended."""
         lengths, groups = np.array(self.lengths), np.array(self.groups)
         kept = np.flatnonzero(lengths)
         if by_group:
@@ -161,9 +164,9 @@ class Recording:
             masks=self._masks and self._masks.finish(order),
             groups=groups[kept] if by_group else None,
             statistics=[self.statistics[number] for number in numbers],
+            endings=[self.endings[number] for number in numbers],
         )
-        finals = self.final_observations
-        return episodes, {new: finals[old] for new, old in enumerate(numbers) if old in finals} if finals else {}
+        return episodes, np.flatnonzero(np.bincount(self.truncated, minlength=len(lengths))[kept])
 
     def _sorted(self, rewards: np.ndarray, lengths: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rewards of the kept episodes, episode after episode, and the recorded rows in that order."""

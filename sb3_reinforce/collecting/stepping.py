@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from sb3_reinforce.collecting.drivers import Claim, Driver, InProcessDriver, SubprocessDriver, WholeEnvDriver
 from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv, has_reset_steps
 from sb3_reinforce.collecting.masks import LastStep
+from sb3_reinforce.collecting.sequences import SequenceDriver, SequenceEnv
 from sb3_reinforce.collecting.temporary_changes import driven_by, early_resets_allowed, wrappers_of
 
 # These treat each row apart and start afresh at reset(), so a waiting env does them no harm.
@@ -183,18 +184,20 @@ class ContinuingStepper(Stepper):
 
 def make_stepper(env: VecEnv, shares_starts: bool) -> Stepper:
     base = env.unwrapped
+    unknown = [type(wrapper).__name__ for wrapper in wrappers_of(env) if not _lets_envs_wait(wrapper)]
     driver: Driver | None = None
     if _behaves_as(base, DummyVecEnv):
         driver = InProcessDriver(base)
     elif _behaves_as(base, SubprocVecEnv):
         driver = SubprocessDriver(base)
+    elif _behaves_as(base, SequenceEnv) and (shares_starts or not unknown):  # with its driver, envs always wait
+        driver = SequenceDriver(base)
     can_wait = driver is not None or (isinstance(base, GymnasiumVecEnv) and base.can_cut_episodes)
     if shares_starts and not can_wait and _copies_write_monitor_files(base):
         raise ValueError(
             "Shared starts reset all copies of this vector env at once, so their Monitor files would miss long "
             "episodes. Use make_vec_env, or put a VecMonitor around GymnasiumVecEnv(env) in place of those Monitors."
         )
-    unknown = [type(wrapper).__name__ for wrapper in wrappers_of(env) if not _lets_envs_wait(wrapper)]
     if shares_starts and unknown and env.num_envs > 1:
         warnings.warn(
             f"Episodes share their starts, so finished envs wait, and {unknown[0]} sees their last rows again. That "
@@ -210,7 +213,7 @@ def has_reliable_reset(base: VecEnv) -> bool:
     """Whether ``reset`` is known to reset each env, and to leave a new ``_seeds`` list as a sign of that."""
     if isinstance(base, GymnasiumVecEnv):
         return base.can_cut_episodes or base.has_copies
-    return _behaves_as(base, DummyVecEnv) or _behaves_as(base, SubprocVecEnv)
+    return any(_behaves_as(base, cls) for cls in (DummyVecEnv, SubprocVecEnv, SequenceEnv))
 
 
 def _copies_write_monitor_files(base: VecEnv) -> bool:

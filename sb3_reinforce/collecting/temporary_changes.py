@@ -115,13 +115,15 @@ def calls_reported(base: VecEnv, reports: dict[str, Callable[..., None]]) -> Rep
 
 
 @contextmanager
-def left_as_found(env: VecEnv) -> Iterator[None]:
+def left_as_found(env: VecEnv, raw_rewards: bool = False) -> Iterator[None]:
     """For episodes that are only measured, and that later training must not notice."""
+    switched_off = ("training", "norm_reward") if raw_rewards else ("training",)
+    normalizers = [each for each in wrappers_of(env) if isinstance(each, VecNormalize)]
     attributes: dict[Any, Any] = vars(env.unwrapped)
     pending = {name: list(attributes[name]) for name in ("_seeds", "_options") if name in attributes}
     states = random_states.read(env)
     try:
-        with Replaced(*((each, "training", False) for each in wrappers_of(env) if isinstance(each, VecNormalize))):
+        with Replaced(*((each, name, False) for each in normalizers for name in switched_off)):
             yield
     finally:
         attributes.update(pending)

@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import advantages
+from sb3_reinforce.objectives import Weighing
 from sb3_reinforce.observations import map_arrays
 
 PerStep = Callable[[Episodes], np.ndarray]
@@ -19,10 +20,12 @@ class EpisodeBuffer(RolloutBuffer):
     """Holds the episodes end to end, as if from one env: every array has the shape (steps, 1, ...).
 
     ``values`` are the baseline's predictions. The policy is trained on ``advantages`` and the
-    baseline on ``returns``, as they stand after ``on_rollout_end``.
+    baseline on ``returns``, as they stand after ``on_rollout_end``. An objective that ranks episodes gives the
+    ``advantages`` itself, and the ``values`` are then 0.
     """
 
     episodes: Episodes
+    ranking_weights: np.ndarray | None = None
 
     def reset(self) -> None:
         self.buffer_size = 0
@@ -30,8 +33,14 @@ class EpisodeBuffer(RolloutBuffer):
         for name in ("episodes", "_predictions"):
             vars(self).pop(name, None)
 
-    def fill(self, episodes: Episodes, predict: PerStep, log_probs: PerStep) -> None:
-        """``predict`` is the baseline's prediction, and ``log_probs`` those of the actions under the policy."""
+    def fill(
+        self,
+        episodes: Episodes,
+        predict: PerStep,
+        log_probs: PerStep,
+        rank: Callable[[Episodes], Weighing] | None = None,
+    ) -> None:
+        """``predict`` is the baseline's, ``log_probs`` the policy's, and ``rank`` that of any ranking objective."""
         size = episodes.n_steps
         self.episodes, self.gamma = episodes, episodes.gamma
         self.buffer_size = self.pos = size
@@ -42,16 +51,20 @@ class EpisodeBuffer(RolloutBuffer):
         self.actions = episodes.actions.reshape(size, 1, self.action_dim)
         self.rewards = episodes.rewards[:, None]
         self.episode_starts = (episodes.times == 0).astype(np.float32)[:, None]
-        self._predict, self._compute_log_probs = predict, log_probs
+        self._predict, self._compute_log_probs, self._rank = predict, log_probs, rank
         vars(self).pop("log_probs", None)
         self._compare_with_baseline(predict_anew=True)
 
     def _compare_with_baseline(self, predict_anew: bool) -> None:
         if predict_anew:
-            self._predictions = self._predict(self.episodes)[:, None]
+            self._predictions = (np.zeros(self.pos) if self._rank else self._predict(self.episodes))[:, None]
             self.values = self._predictions.copy()
         self.returns = self.episodes.returns[:, None].copy()
-        self.advantages = advantages(self.returns, self.values)
+        if self._rank:
+            self.ranking_weights, ranked = self._rank(self.episodes)
+            self.advantages = ranked[:, None]
+        else:
+            self.ranking_weights, self.advantages = None, advantages(self.returns, self.values)
 
     def episodes_and_advantages(self) -> tuple[Episodes, np.ndarray]:
         """What to train on, with any edits that callbacks have made."""

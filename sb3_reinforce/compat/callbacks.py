@@ -1,9 +1,10 @@
 """What SB3's callbacks expect to find."""
 
+import warnings
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback, ProgressBarCallback
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_reinforce.collecting.loop import EnvStep
@@ -64,6 +65,19 @@ class ProgressBar(ProgressBarCallback):
 def is_empty_callback(callback: BaseCallback) -> bool:
     """Whether this is what SB3 makes of ``callback=None``."""
     return type(callback) is ConvertCallback and callback.callback is None
+
+
+def warn_of_unscored_evaluation(callback: BaseCallback | None) -> None:
+    """For a model with a ``reward_fn``."""
+    if isinstance(callback, EvalCallback):
+        warnings.warn(
+            "EvalCallback sees only the env's rewards, and not those of reward_fn, so its means and its best model "
+            "leave those out. Evaluate with model.run_episodes(n).totals instead.",
+            stacklevel=1,
+        )
+    elif callback is not None:
+        for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
+            warn_of_unscored_evaluation(child if isinstance(child, BaseCallback) else None)
 
 
 def call_on_step(callback: BaseCallback, number: int, step: EnvStep) -> bool:

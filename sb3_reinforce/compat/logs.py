@@ -25,7 +25,10 @@ def episode_infos(
 
 def record_rollout(logger: Logger, episodes: Episodes, n_stepped: float, ranks: Ranks) -> None:
     n_references = episodes.references.n_steps if episodes.references else 0
-    n_episodes, n_used = ranks.total(episodes.n_episodes, episodes.n_steps + n_references)
+    log_ratio = 0.0 if episodes.log_ratios is None else episodes.log_ratios.sum()
+    n_episodes, n_used, log_ratio = ranks.total(episodes.n_episodes, episodes.n_steps + n_references, log_ratio)
+    if episodes.log_ratios is not None:
+        logger.record("rollout/reference_kl", log_ratio / n_episodes)
     logger.record("rollout/episodes_per_update", int(n_episodes))
     logger.record("rollout/discarded_fraction", 1 - n_used / n_stepped)
 
@@ -34,14 +37,15 @@ def record_update(
     logger: Logger, values: dict[str, float], inputs: UpdateInputs, predictions: np.ndarray, n_updates: int
 ) -> None:
     returns, policy = inputs.loss.episodes.returns, inputs.actor.policy
-    bias, error = inputs.ranks.mean_and_std(returns - predictions)
-    _, std = inputs.ranks.mean_and_std(returns)
     for name, value in values.items():
         logger.record(f"train/{name}", value)
     logger.record("train/gamma", inputs.loss.episodes.gamma)
     logger.record("train/entropy_loss", -values["entropy"])
-    logger.record("train/value_loss", bias**2 + error**2)
-    logger.record("train/explained_variance", 1 - (error / std) ** 2 if std else np.nan)
+    if inputs.loss.ranking_weights is None:  # otherwise nothing predicts the returns
+        bias, error = inputs.ranks.mean_and_std(returns - predictions)
+        _, std = inputs.ranks.mean_and_std(returns)
+        logger.record("train/value_loss", bias**2 + error**2)
+        logger.record("train/explained_variance", 1 - (error / std) ** 2 if std else np.nan)
     if hasattr(policy, "log_std"):
         logger.record("train/std", policy.log_std.exp().mean().item())
     logger.record("train/n_updates", n_updates, exclude="tensorboard")

@@ -19,11 +19,13 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.save_util import data_to_json, open_path, save_to_zip_file
 
+from sb3_reinforce import scoring
 from sb3_reinforce.compat import migrations
 from sb3_reinforce.compat.saving import OUR_OPTIMIZER
 from sb3_reinforce.options import OPTION_NAMES, without_optimizer
+from sb3_reinforce.policies import reference
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "reinforce.json"
 STATE = "reinforce.pt"  # SB3 takes every *.pth for one of the model's modules
 SECONDS_TO_WAIT = 60
@@ -33,6 +35,7 @@ Location = str | os.PathLike | io.BufferedIOBase
 
 # Options are kept apart from SB3's data, so that another algorithm does not adopt them with the weights.
 OUR_OPTIONS = set(OPTION_NAMES) - {"gamma"}
+KEPT_APART = OUR_OPTIONS | {"best_episode"}
 # What is taken from another algorithm's file: the network, the problem, and how far training got.
 ADOPTED = {"policy_class", "policy_kwargs", "use_sde", "observation_space", "action_space", "n_envs", "gamma"}
 ADOPTED |= {"num_timesteps"}
@@ -52,7 +55,11 @@ def write(location: Location, checkpoint: Checkpoint, gamma: float) -> None:
     """Other algorithms need a number for ``gamma``, so they get this one where ours is left open."""
     # NumPy's scalars become Python's, so that they are saved as JSON and not pickled.
     data = {name: item.item() if isinstance(item, np.generic) else item for name, item in checkpoint.settings.items()}
-    options = json.loads(data_to_json({name: data.pop(name) for name in list(data) if name in OUR_OPTIONS}))
+    if "reward_fn" in data:  # it may hold a large model, a server's connection or a key, so only its use is noted
+        data["reward_fn"] = data["reward_fn"] is not None
+    if data.get("reference_policy") is not None:
+        data["reference_policy"] = reference.frozen_copy(data["reference_policy"], "cpu")
+    options = json.loads(data_to_json({name: data.pop(name) for name in list(data) if name in KEPT_APART}))
     if data.get("gamma", gamma) is None:
         options["gamma"], data["gamma"] = None, gamma
     optimizer = dict(checkpoint.parameters["policy.optimizer"])
@@ -146,7 +153,8 @@ def read(
     if manifest:
         state = migrations.upgrade_state(tensors(STATE), manifest["format_version"])
         parameters["policy.optimizer"][OUR_OPTIMIZER] = state.pop("optimizer")
-        settings = {} if skip_settings else _decode({**data, **manifest["options"]}, custom_objects)
+        options = manifest["options"] | {"reward_fn": scoring.unsaved if manifest["options"].get("reward_fn") else None}
+        settings = {} if skip_settings else _decode(data | options, custom_objects)
         return Checkpoint(settings, parameters, variables, state)
     if not skip_settings and not any(name.startswith("value_net.") for name in parameters["policy"]):
         raise ValueError(f"{location} holds no actor-critic policy. REINFORCE loads its own files, PPO's and A2C's.")

@@ -36,6 +36,7 @@ def fit_to_env(settings: dict[str, Any], state: dict[str, Any] | None, env: VecE
         # Its weights suit any number of candidates, but what the baselines have learned does not.
         settings |= {"observation_space": env.observation_space, "action_space": env.action_space}
         state |= {"baseline": {}, "critic": None}
+        settings["best_episode"] = None
     check_for_correct_spaces(env, settings["observation_space"], settings["action_space"])
     settings["n_envs"] = env.num_envs
 
@@ -50,6 +51,8 @@ def settings_after_load(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
         own.update(_stats_window_size=own.pop("stats_window_size"), ep_info_buffer=None)
     if not own.get("policy_kwargs"):
         own.pop("policy_kwargs", None)
+    if (own.get("reward_fn", saved["reward_fn"]) is None) != (saved["reward_fn"] is None):
+        own["best_episode"] = None  # its total is of other rewards
     return overridden(saved, own)
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import torch as th
 from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
 from sb3_contrib.common.recurrent import policies as recurrent
-from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.observations import map_arrays, n_rows
 from sb3_reinforce.policies.memory import Memory, State, Steps
+from sb3_reinforce.policies.stock import has_stock_wiring, is_exactly
 
 
 class MaskableLstmPolicy(recurrent.RecurrentActorCriticPolicy):
@@ -56,6 +58,16 @@ class LstmMemory(Memory):
     def __init__(self, policy: recurrent.RecurrentActorCriticPolicy) -> None:
         self.policy, self.device = policy, policy.device
 
+    def has_plain_outputs(self) -> bool:
+        policy, lstm = self.policy, self.policy.lstm_actor
+        return (
+            has_stock_wiring(policy, MaskableLstmPolicy)
+            and policy._process_sequence is recurrent.RecurrentActorCriticPolicy._process_sequence
+            and not isinstance(policy.action_dist, StateDependentNoiseDistribution)
+            and is_exactly(lstm, th.nn.LSTM)
+            and not (lstm.bidirectional or lstm.proj_size)
+        )
+
     def initial_state(self, observations: Any) -> State:
         n_layers, _, size = self.policy.lstm_hidden_state_shape
         return tuple(th.zeros(2, n_rows(observations), n_layers, size, device=self.device))
@@ -63,6 +75,16 @@ class LstmMemory(Memory):
     def step(self, steps: Steps, state: State) -> tuple[Distribution, State]:
         distribution, after = self._call(self.policy.get_distribution, steps.observations, state, len(steps.times))
         return distribution, tuple(tensor.transpose(0, 1) for tensor in after)
+
+    def plain_step(self, steps: Steps, state: State) -> tuple[th.Tensor, State]:
+        """For a single step, a cell is several times faster than the kernel for sequences."""
+        policy, after = self.policy, []
+        values = BaseModel.extract_features(policy, steps.observations, policy.pi_features_extractor)
+        for layer, weights in enumerate(policy.lstm_actor.all_weights):
+            after.append(th.lstm_cell(values, [tensor[:, layer] for tensor in state], *weights))
+            values = after[-1][0]
+        outputs = policy.action_net(policy.mlp_extractor.forward_actor(values))
+        return outputs, tuple(th.stack(layers, 1) for layers in zip(*after, strict=True))
 
     def replay(self, steps: Steps) -> Distribution:
         return self._replay(self.policy.get_distribution, steps)[0]

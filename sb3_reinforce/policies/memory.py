@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
-from stable_baselines3.common.distributions import Distribution, make_proba_distribution
+from sb3_contrib.common.maskable.distributions import MaskableCategoricalDistribution, make_masked_proba_distribution
+from stable_baselines3.common.distributions import CategoricalDistribution, Distribution, make_proba_distribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import create_mlp
@@ -19,6 +19,7 @@ from sb3_reinforce import argument_checks as check
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key, map_arrays, n_rows
+from sb3_reinforce.policies.stock import inherits
 
 State = tuple[th.Tensor, ...]
 FORBIDDEN_LOGIT = -1e8  # an infinite one would make the entropy NaN
@@ -70,6 +71,14 @@ class Memory(ABC):
     @abstractmethod
     def action_distribution(self, outputs: Any, masks: th.Tensor | None) -> Distribution:
         """With one row for each step, under the masks."""
+
+    @abstractmethod
+    def has_plain_outputs(self) -> bool:
+        """Whether actions can be drawn from ``plain_step``, without the cost of building a distribution."""
+
+    def plain_step(self, steps: Steps, state: State) -> tuple[th.Tensor, State]:
+        """A ``step`` whose outputs are the very logits or means of the policy's ``action_dist``."""
+        return self.step(steps, state)
 
 
 class MemoryPolicy(BasePolicy, Memory):
@@ -128,7 +137,12 @@ class MemoryPolicy(BasePolicy, Memory):
         if isinstance(self.action_space, spaces.Box):
             return self.action_dist.proba_distribution(outputs.reshape(-1, len(self.log_std)), self.log_std)
         logits = outputs if masks is None else th.where(masks, outputs, FORBIDDEN_LOGIT)
+        if type(self.action_dist) is MaskableCategoricalDistribution:  # SB3's own is faster, and takes any number
+            return CategoricalDistribution(logits.shape[-1]).proba_distribution(logits.flatten(0, -2))
         return self.action_dist.proba_distribution(logits.flatten(0, -2))
+
+    def has_plain_outputs(self) -> bool:
+        return inherits(self, "action_distribution", MemoryPolicy)
 
     @th.no_grad()
     def predict(
@@ -202,11 +216,13 @@ class Running:
             for tensor, new in zip(self.tensors, (*zeros, *initial_state), strict=True):
                 tensor[rows] = new
 
-    def step(self, observations: Any, masks: np.ndarray | None) -> Distribution:
+    def step(self, observations: Any, masks: np.ndarray | None, plain: bool = False) -> Any:
+        """The distribution of the next actions or, if ``plain``, its logits or means before any masking."""
         allowed = None if masks is None else th.as_tensor(masks, device=self.device)
-        outputs, self.state = self.memory.step(Steps(observations, self.last_actions, self.times, allowed), self.state)
+        step = self.memory.plain_step if plain else self.memory.step
+        outputs, self.state = step(Steps(observations, self.last_actions, self.times, allowed), self.state)
         self.times = self.times + 1
-        return self.memory.action_distribution(outputs, allowed)
+        return outputs if plain else self.memory.action_distribution(outputs, allowed)
 
     def record(self, actions: np.ndarray) -> None:
         """The actions that were drawn from the last step's distribution."""
@@ -215,4 +231,5 @@ class Running:
     def keep(self, rows: np.ndarray) -> None:
         """Keep these rows alone, in this order."""
         if len(self.times):
-            self.tensors = tuple(tensor[rows] for tensor in self.tensors)
+            index = th.as_tensor(rows, device=self.device)
+            self.tensors = tuple(tensor.index_select(0, index) for tensor in self.tensors)

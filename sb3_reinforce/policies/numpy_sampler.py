@@ -1,37 +1,32 @@
-"""Draws a small MLP's actions in NumPy, whose calls cost a tenth of torch's.
+"""Draws actions in NumPy, whose calls cost a tenth of torch's.
 
-It only samples, and only from modules that it knows exactly. Every gradient comes from the real policy.
+It only samples, and runs in NumPy only the layers that it knows exactly. Any others are called through torch. Every
+gradient comes from the real policy.
 """
 
 from collections.abc import Callable
-from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch as th
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy, MaskableMultiInputActorCriticPolicy
 from stable_baselines3.common.distributions import DiagGaussianDistribution, StateDependentNoiseDistribution
-from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
 from sb3_reinforce.observations import Observations, flattener
-from sb3_reinforce.policies.named import LinearPolicy
-from sb3_reinforce.policies.sampling import ACTION_RULES, Sampler
+from sb3_reinforce.policies.actors import Actor
+from sb3_reinforce.policies.named import is_stock
+from sb3_reinforce.policies.sampling import ACTION_RULES, FORBIDDEN, Sampler
+from sb3_reinforce.policies.stock import has_stock_wiring, is_exactly
 from sb3_reinforce.threads import SMALL_PRODUCT, one_thread
 
 MAX_WEIGHTS = 1_000_000  # beyond this, arithmetic outweighs the cost of a call
 # From this size NumPy's BLAS starts threads, which fight torch's for the cores and ignore torch.set_num_threads.
 THREADED_PRODUCT = 2**18
-POLICIES = {
-    ActorCriticPolicy,
-    MultiInputActorCriticPolicy,
-    MaskableActorCriticPolicy,
-    MaskableMultiInputActorCriticPolicy,
-    LinearPolicy,
-}
-FLATTENERS = {FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten}
-ZERO, FORBIDDEN = np.array(0, np.float32), np.array(-np.inf, np.float32)
+FLATTENERS = FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten
+ZERO = np.array(0, np.float32)
 
 # Each is called as f(module)(x, out), as a NumPy ufunc is.
 ACTIVATIONS: dict[type, Callable[[Any], Callable[[np.ndarray, np.ndarray], Any]]] = {
@@ -42,37 +37,48 @@ ACTIVATIONS: dict[type, Callable[[Any], Callable[[np.ndarray, np.ndarray], Any]]
 }
 
 
-def supports(policy: Any) -> bool:
-    """Whether the policy is a small stock MLP, with no subclass, hook or replaced method that could change it."""
-    if type(policy) not in POLICIES or type(policy.action_dist) not in ACTION_RULES:
+def supports(actor: Actor) -> bool:
+    """Whether the policy is a chain of layers that ends in a small linear one and a known distribution."""
+    policy = actor.policy
+    return not (actor.recurrent or actor.hides_distribution) and _ends_plainly(policy)
+
+
+def is_small_mlp(policy: Any) -> bool:
+    """Whether it is a stock policy that is sampled in NumPy alone."""
+    if not is_stock(type(policy)) or hasattr(policy, "lstm_actor") or not _ends_plainly(policy):
         return False
-    if type(policy.mlp_extractor) is not MlpExtractor or type(policy.mlp_extractor.policy_net) is not nn.Sequential:
-        return False
-    hidden = list(policy.mlp_extractor.policy_net)
-    linears: list[Any] = [*hidden[::2], policy.action_net]
+    return _only_flattens(policy) and all(known for _, known in _layers(policy))
+
+
+def _ends_plainly(policy: Any) -> bool:
     return (
-        len(hidden) % 2 == 0
-        and all(type(module) in FLATTENERS for module in policy.pi_features_extractor.modules())
-        and all(type(module) is nn.Linear and module.bias is not None for module in linears)
-        and all(type(module) in ACTIVATIONS for module in hidden[1::2])
-        and sum(module.weight.numel() for module in linears) <= MAX_WEIGHTS
-        and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-        and not any(
-            part._forward_hooks or part._forward_pre_hooks or _replaces_a_method(part) for part in policy.modules()
-        )
-        and not _replaces_a_method(policy.action_dist)
+        has_stock_wiring(policy)
+        and is_exactly(policy.action_dist, *ACTION_RULES)
+        and _is_linear(policy.action_net)
+        and policy.action_net.weight.numel() <= MAX_WEIGHTS
     )
 
 
-def _replaces_a_method(instance: Any) -> bool:
-    """Whether an attribute of this very instance hides a method of its class."""
-    own = vars(instance)
-    return any(callable(own[name]) for name in own.keys() & _attribute_names(instance.__class__))
+def _is_linear(module: Any) -> bool:
+    return is_exactly(module, nn.Linear) and module.bias is not None
 
 
-@cache
-def _attribute_names(cls: type) -> set[str]:
-    return set(dir(cls))
+def _only_flattens(policy: Any) -> bool:
+    return all(is_exactly(module, *FLATTENERS) for module in policy.pi_features_extractor.modules())
+
+
+def _layers(policy: Any) -> list[tuple[Any, bool]]:
+    """What follows the extractor, each with whether it runs in NumPy."""
+    body = policy.mlp_extractor
+    if not (is_exactly(body, MlpExtractor) and is_exactly(body.policy_net, nn.Sequential)):
+        return [(body.forward_actor, False), (policy.action_net, True)]
+    small = sum(module.weight.numel() for module in body.policy_net if _is_linear(module)) <= MAX_WEIGHTS
+    layers, follows_linear = [], False
+    for module in body.policy_net:
+        is_linear = small and _is_linear(module)
+        layers.append((module, is_linear or (follows_linear and is_exactly(module, *ACTIVATIONS))))
+        follows_linear = is_linear
+    return [*layers, (policy.action_net, True)]
 
 
 def _product(weight: np.ndarray, n_envs: int) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
@@ -89,18 +95,78 @@ def _product(weight: np.ndarray, n_envs: int) -> Callable[[np.ndarray, np.ndarra
     return multiply
 
 
-class NumpySampler(Sampler):
-    """Activations are (features + 1, envs) arrays with a last row of ones, so that a layer is one product."""
+class Dense:
+    """Linear layers, each with or without an activation.
 
+    Their values are (features + 1, envs) arrays with a last row of ones, so that a layer is one product.
+    """
+
+    def __init__(self, modules: list[Any]) -> None:
+        self.weights: list[np.ndarray] = []
+        self.activations: list[Any] = []
+        for module in modules:
+            if isinstance(module, nn.Linear):
+                self.weights.append(th.column_stack([module.weight, module.bias]).float().cpu().numpy())
+                self.activations.append(None)
+            else:
+                self.activations[-1] = ACTIVATIONS[type(module)](module)
+        self.n_rows = 0
+
+    def _allocate(self, n_rows: int) -> None:
+        widths = [self.weights[0].shape[1], *(len(weight) + 1 for weight in self.weights)]
+        values = [np.ones((width, n_rows), np.float32) for width in widths]
+        self.layers = [
+            (_product(weight, n_rows), values[i], values[i + 1][:-1], self.activations[i])
+            for i, weight in enumerate(self.weights)
+        ]
+        self.n_rows, self.inputs, self.latent, self.outputs = n_rows, values[0][:-1].T, values[-2].T, values[-1][:-1].T
+
+    def run(self, inputs: np.ndarray) -> np.ndarray:
+        if len(inputs) != self.n_rows:
+            self._allocate(len(inputs))
+        self.inputs[...] = inputs
+        for multiply, before, after, activate in self.layers:
+            multiply(before, after)
+            if activate:
+                activate(after, after)
+        return self.outputs
+
+
+def _through_torch(layers: list[Any], to_tensor: Callable[[Any], Any]) -> Callable[[Any], np.ndarray]:
+    def run(values: Any) -> np.ndarray:
+        with th.no_grad():
+            values = to_tensor(values)
+            for layer in layers:
+                values = layer(values)
+        return values.cpu().numpy()
+
+    return run
+
+
+class NumpySampler(Sampler):
     @th.no_grad()
     @one_thread()
-    def __init__(self, policy: Any, rng: np.random.Generator | None) -> None:
-        hidden = list(policy.mlp_extractor.policy_net)
-        linears = [*hidden[::2], policy.action_net]
-        self.weights = [th.column_stack([layer.weight, layer.bias]).float().cpu().numpy() for layer in linears]
-        self.activations = [ACTIVATIONS[type(module)](module) for module in hidden[1::2]]
-        self.flatten = flattener(policy.observation_space, policy.normalize_images)
-        self.n_rows = 0
+    def __init__(self, actor: Actor, rng: np.random.Generator | None) -> None:
+        policy, layers = actor.policy, _layers(actor.policy)
+        self.stages: list[Callable[[Any], np.ndarray]] = []
+
+        def extract_features(observations: Any) -> th.Tensor:
+            return BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
+
+        def from_numpy(values: np.ndarray) -> th.Tensor:
+            return th.from_numpy(np.array(values, np.float32, order="C")).to(actor.device)
+
+        if _only_flattens(policy):
+            self.stages.append(flattener(policy.observation_space, policy.normalize_images))
+        else:
+            layers.insert(0, (extract_features, False))
+        for known, run in groupby(layers, key=lambda layer: layer[1]):
+            modules = [module for module, _ in run]
+            if known:
+                self.last = Dense(modules)
+                self.stages.append(self.last.run)
+            else:
+                self.stages.append(_through_torch(modules, from_numpy if self.stages else actor.tensors))
 
         distribution = policy.action_dist
         self.choose = ACTION_RULES[type(distribution)](distribution, rng).choose
@@ -111,24 +177,12 @@ class NumpySampler(Sampler):
             variances = distribution.get_std(policy.log_std).square().cpu().numpy()
             self.variance_weight = np.insert(variances, len(variances), distribution.epsilon, axis=0)
 
-    def _allocate(self, n_rows: int) -> None:
-        inputs = [np.ones((weight.shape[1], n_rows), np.float32) for weight in self.weights]
-        products = [_product(weight, n_rows) for weight in self.weights]
-        self.n_rows, self.features = n_rows, inputs[0][:-1].T
-        self.hidden_layers = [(products[i], inputs[i], inputs[i + 1][:-1], f) for i, f in enumerate(self.activations)]
-        self.latent, self.multiply_output = inputs[-1], products[-1]
-        self.outputs = np.empty((len(self.weights[-1]), n_rows), np.float32)
-
     def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
-        features = self.flatten(observations)
-        if len(features) != self.n_rows:
-            self._allocate(len(features))
-        self.features[...] = features
-        for multiply, inputs, outputs, activate in self.hidden_layers:
-            activate(multiply(inputs, outputs), outputs)
-        outputs = self.multiply_output(self.latent, self.outputs).T
+        outputs: Any = observations
+        for stage in self.stages:
+            outputs = stage(outputs)
         if masks is not None:
             outputs = np.where(masks, outputs, FORBIDDEN)
         if self.variance_weight is not None:
-            self.std = np.sqrt(np.square(self.latent.T).dot(self.variance_weight))
+            self.std = np.sqrt(np.square(self.last.latent).dot(self.variance_weight))
         return self.choose(outputs, self.std)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.distributions import CategoricalDistribution, Distribution
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
@@ -15,7 +14,7 @@ from sb3_reinforce import argument_checks as check
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key
-from sb3_reinforce.policies.memory import FORBIDDEN_LOGIT, MemoryPolicy, State, Steps
+from sb3_reinforce.policies.memory import MemoryPolicy, State, Steps
 from sb3_reinforce.policies.standardizer import Standardizer
 
 LOGIT_LIMIT = 10  # keeps every allowed candidate possible
@@ -106,10 +105,6 @@ class PointerPolicy(MemoryPolicy):
     def episodes_per_pass(self, length: int) -> int:
         n_candidates = spaces.flatdim(self.action_space)
         return max(1, PAIRS_PER_PASS // (n_candidates * max(length, n_candidates)))
-
-    def action_distribution(self, outputs: th.Tensor, masks: th.Tensor | None) -> Distribution:
-        logits = outputs if masks is None else th.where(masks, outputs, FORBIDDEN_LOGIT)
-        return CategoricalDistribution(logits.shape[-1]).proba_distribution(logits.flatten(0, -2))
 
     def _encode(self, candidates: th.Tensor) -> Encoding:
         features = self.standardizers["candidates"](candidates)

@@ -14,8 +14,10 @@ from sb3_reinforce.observations import Observations, by_key, take
 from sb3_reinforce.policies.actors import Actor, MemoryActor
 from sb3_reinforce.policies.distributions import factors
 from sb3_reinforce.policies.memory import Running, State
+from sb3_reinforce.policies.stock import is_exactly
 
 NOISE_BLOCK = 2**14  # numbers drawn in one call, at most
+FORBIDDEN = np.array(-np.inf, np.float32)
 
 
 class ActionRule:
@@ -104,7 +106,7 @@ class EnvMemories:
         self._envs = self._all  # those that have a row in the running state, which waiting ones do not
         self._initial_states: dict[bytes, State] | None = {} if shares_starts else None
 
-    def step(self, observations: Observations, masks: np.ndarray | None, envs: np.ndarray | None) -> sb3.Distribution:
+    def step(self, observations: Observations, masks: np.ndarray | None, envs: np.ndarray | None, plain: bool) -> Any:
         envs = self._all if envs is None else envs
         if envs is not self._envs and not np.array_equal(envs, self._envs):
             # An env that has joined gets any row, since it is about to start.
@@ -113,7 +115,7 @@ class EnvMemories:
         if len(which := self.starting[envs].nonzero()[0]):
             self.running.start(which, self._initial_state(take(observations, which)))
             self.starting[envs] = False
-        return self.running.step(self.actor.tensors(observations), masks)
+        return self.running.step(self.actor.tensors(observations), masks, plain)
 
     def rewind(self, between_episodes: np.ndarray | None) -> None:
         """Keep the time of these envs at 0. It would otherwise outgrow any episode, and so any table of positions."""
@@ -147,16 +149,26 @@ class TorchSampler(Sampler):
     ) -> None:
         self.actor, self.rng = actor, rng
         self.rule: ActionRule | None = None
+        self.plain = False
         if isinstance(actor, MemoryActor):
             self.memory = EnvMemories(actor, n_envs, shares_starts)
+            self.plain = actor.memory.has_plain_outputs() and is_exactly(actor.policy.action_dist, *ACTION_RULES)
 
     @th.no_grad()
     def sample(self, observations: Observations, masks: np.ndarray | None, envs: Any = None) -> np.ndarray:
         if self.memory is None:
             return self._draw(self.actor.distribution_for(self.actor.tensors(observations), masks))
-        actions = self._draw(self.memory.step(observations, masks, envs))
+        outputs = self.memory.step(observations, masks, envs, self.plain)
+        actions = self._draw_plainly(outputs, masks) if self.plain else self._draw(outputs)
         self.memory.running.record(actions)
         return actions
+
+    def _draw_plainly(self, outputs: th.Tensor, masks: np.ndarray | None) -> np.ndarray:
+        policy, array = self.actor.policy, outputs.flatten(1).cpu().numpy()
+        if self.rule is None:
+            self.rule = ACTION_RULES[type(policy.action_dist)](policy.action_dist, self.rng)
+            self.std = policy.log_std.exp().cpu().numpy() if isinstance(self.rule, Gaussian) else None
+        return self.rule.choose(array if masks is None else np.where(masks, array, FORBIDDEN), self.std)
 
     def _draw(self, distribution: sb3.Distribution) -> np.ndarray:
         rule_class = ACTION_RULES.get(type(distribution))

@@ -78,7 +78,11 @@ class NaturalUpdate(UpdateRule):
             raise ValueError("The natural gradient is not finite; the weights are unchanged. Try more damping.")
         if kl_of_direction <= 0:  # rounding errors have left no direction that leads downhill
             return {"kl": 0.0}
-        target_kl = self.kl_for(inputs, largest * kl_of_direction**0.5, n_steps)
+        gradient_size = largest * kl_of_direction**0.5
+        target_kl = self.kl_for(inputs, gradient_size, n_steps)
+        if episodes.kl_coef:
+            # The penalty curves the loss by kl_coef * F for each step, so a longer step would overshoot its minimum.
+            target_kl = min(target_kl, (gradient_size * inputs.loss.divisor / (episodes.kl_coef * n_steps)) ** 2)
         if target_kl <= 0:
             return {"kl": 0.0}
         change = coordinates.real_change(direction * (target_kl / kl_of_direction) ** 0.5, parameters)

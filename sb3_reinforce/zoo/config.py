@@ -20,7 +20,7 @@ from sb3_reinforce.reinforce import DEFAULT_TIMESTEPS, REINFORCE
 
 WORDS = {"none": None, "null": None, "true": True, "false": False}
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-COUNTS = re.compile(r"n_\w+|\w+_(steps|size|iterations|minibatches)|frame_stack")
+COUNTS = re.compile(r"n_\w+|\w+_(steps|size|iterations|minibatches)|frame_stack|k")
 # The short names that the Zoo offers inside policy_kwargs: "dict(...)".
 ZOO_IMPORTS = {
     "nn": "torch.nn",
@@ -109,7 +109,7 @@ def _value(key: str, value: Any) -> Any:
         text = value.strip()
         if text.lower() in WORDS:
             return WORDS[text.lower()]
-        if key in ("baseline_kwargs", "update_kwargs", "env_kwargs"):
+        if key in ("baseline_kwargs", "update_kwargs", "objective_kwargs", "env_kwargs"):
             value = _literal_dict(key, text)
         elif NUMBER.fullmatch(text) and key not in PASSED_THROUGH:
             value = float(text)
