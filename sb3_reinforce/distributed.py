@@ -3,8 +3,9 @@
 import atexit
 import io
 import os
+import pickle
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -13,6 +14,24 @@ import torch as th
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+# Items are gathered in slots of a fixed size, which saves an exchange to agree on one. Larger items take a second.
+GATHER_BYTES, SMALLEST_SLOT = 2**17, 2**12
+
+
+class LostRankError(RuntimeError):
+    """Another rank has ended, and has the cause."""
+
+
+def moments(values: np.ndarray) -> list[float]:
+    return [len(values), values.mean(), values.var()]
+
+
+def pooled_mean_and_std(moments_by_rank: np.ndarray) -> tuple[float, float]:
+    counts, means, variances = moments_by_rank.T
+    shares = counts / counts.sum()
+    mean = means[0] + shares @ (means - means[0])
+    return float(mean), float(shares @ (variances + (means - mean) ** 2)) ** 0.5
 
 
 class Ranks:
@@ -29,6 +48,10 @@ class Ranks:
         """Every rank's item, in rank order."""
         return [item]
 
+    def sum_and_gather(self, tensor: th.Tensor, numbers: list[float]) -> tuple[th.Tensor, np.ndarray]:
+        """In one exchange: the sum of the ranks' vectors, and their numbers with one row per rank."""
+        return tensor, np.array([numbers], float)
+
     def broadcast(self, item: T) -> T:
         """Rank 0's item."""
         return item
@@ -43,9 +66,7 @@ class Ranks:
 
     def mean_and_std(self, values: np.ndarray) -> tuple[float, float]:
         """The mean and standard deviation of all ranks' values."""
-        count, total = self.total(len(values), values.sum())
-        (squares,) = self.total(np.square(values - total / count).sum())
-        return total / count, (squares / count) ** 0.5
+        return pooled_mean_and_std(self.sum_and_gather(th.zeros(0), moments(values))[1])
 
     def share(self, count: int) -> int:
         """This rank's part of ``count`` things."""
@@ -70,9 +91,9 @@ class TorchRanks(Ranks):
         self._backend = "gloo"
         self._group: Any = None
         # A group that outlives the interpreter's shutdown can abort the process from one of its threads.
-        atexit.register(self._close)
+        atexit.register(self.close)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._group is not None and dist.is_initialized():
             with suppress(ValueError):  # it was destroyed together with the default group
                 dist.destroy_process_group(self._group)
@@ -97,20 +118,40 @@ class TorchRanks(Ranks):
 
     def sum(self, tensor: th.Tensor) -> th.Tensor:
         tensor = tensor.contiguous()
-        dist.all_reduce(tensor, group=self.group)
+        self._exchange(dist.all_reduce, tensor)
         return tensor
 
+    def sum_and_gather(self, tensor: th.Tensor, numbers: list[float]) -> tuple[th.Tensor, np.ndarray]:
+        rows = th.zeros(self.count, len(numbers), dtype=th.float64)
+        rows[self.index] = th.tensor(numbers, dtype=th.float64)
+        total = self.sum(th.cat([tensor.double(), rows.flatten().to(tensor.device)]))
+        return total[: len(tensor)].to(tensor.dtype), total[len(tensor) :].view_as(rows).cpu().numpy()
+
     def gather(self, item: T) -> list[T]:
-        items = [item] * self.count
-        dist.all_gather_object(items, item, group=self.group)
-        return items
+        content = pickle.dumps(item)
+        content, size = len(content).to_bytes(8, "little") + content, max(GATHER_BYTES // self.count, SMALLEST_SLOT)
+        while True:
+            slots = th.empty(self.count, size, dtype=th.uint8)
+            own = th.frombuffer(bytearray(content[:size].ljust(size)), dtype=th.uint8)
+            self._exchange(dist.all_gather, list(slots), own)
+            needed = 8 + max(int.from_bytes(slot[:8], "little") for slot in slots.numpy())
+            if needed <= size:
+                return [pickle.loads(slot[8:]) for slot in slots.numpy()]
+            size = needed
 
     def broadcast(self, item: T) -> T:
         content = io.BytesIO()
         th.save(item, content)  # so that tensors on rank 0's GPU can arrive on the CPU
         items = [content.getvalue()]
-        dist.broadcast_object_list(items, src=0, group=self.group)
+        self._exchange(dist.broadcast_object_list, items, 0)
         return th.load(io.BytesIO(items[0]), map_location="cpu", weights_only=False)
+
+    def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            collective(*arguments, group=self.group)
+        except RuntimeError as error:
+            traceback.clear_frames(error.__traceback__)
+            raise LostRankError(f"Rank {self.index} has lost another rank, whose output has the cause.") from error
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -121,5 +162,5 @@ class TorchRanks(Ranks):
             # Closed connections raise on the other ranks, whichever exchange they wait in. They close with the
             # last reference to the group, and finished frames in the traceback may hold one.
             traceback.clear_frames(error.__traceback__)
-            self._close()
+            self.close()
             raise

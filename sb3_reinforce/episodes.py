@@ -1,10 +1,10 @@
 """A batch of whole episodes."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +23,26 @@ class Episode:
     final_observation: Any  #: What the last step led to, or None if the env does not report that.
 
 
+class Census(NamedTuple):
+    """The size of a batch over all ranks, and where one rank's part of it begins."""
+
+    n_episodes: int
+    n_steps: int
+    lengths: np.ndarray  # each length that an episode has, once, in ascending order
+    first_episode: int = 0
+    first_step: int = 0
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Census"], rank: int) -> "Census":
+        ends = np.cumsum([(0, 0), *(part[:2] for part in parts)], axis=0).tolist()
+        return cls(ends[-1][0], ends[-1][1], np.unique(np.concatenate([part.lengths for part in parts])), *ends[rank])
+
+
 @dataclass(eq=False)
 class Episodes:
     """Whole episodes, one after another in the order in which they started, with no padding.
 
-    It is also a sequence: ``episodes[i]`` is an :class:`Episode`.
+    It is also a sequence: ``episodes[i]`` is an :class:`Episode`, and a slice or an array of indices gives a list.
 
     :param observations: One row per step, or a dict of such arrays.
     :param actions: One row per step, as sampled: before any clipping or squashing. ``reward_fn`` and the caller of
@@ -44,6 +59,7 @@ class Episodes:
     :param endings: For each episode, its final observation or None.
     :param log_ratios: For each step, log pi(action) - log pi_reference(action), if there is a reference policy.
     :param kl_coef: The returns are those of the rewards less this times the ``log_ratios``.
+    :param of_all_ranks: In distributed training, the size of the whole batch.
     """
 
     observations: Observations
@@ -60,11 +76,14 @@ class Episodes:
     endings: list[Any] | None = None
     log_ratios: np.ndarray | None = None
     kl_coef: float = 0.0
+    of_all_ranks: Census | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: Any) -> Episode:
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) or np.ndim(index):
+            return [self[number] for number in np.arange(len(self))[index]]
         index = operator.index(index)
         rows = slice(self.first_steps[index], self.last_steps[index] + 1)
         arrays = take(self.observations, rows), self.actions[rows], self.rewards[rows]
@@ -82,6 +101,10 @@ class Episodes:
     def n_steps(self) -> int:
         """The number of steps in all episodes."""
         return len(self.rewards)
+
+    @cached_property
+    def census(self) -> Census:
+        return self.of_all_ranks or Census(self.n_episodes, self.n_steps, np.flatnonzero(np.bincount(self.lengths)))
 
     @cached_property
     def first_steps(self) -> np.ndarray:

@@ -66,8 +66,6 @@ class Loss:
 
 def standardized(advantages: np.ndarray, ranks: Ranks) -> np.ndarray:
     """With mean 0 and standard deviation 1 over the batch. This biases the gradient."""
-    if ranks.total(len(advantages)) == [1]:
-        return advantages
     mean, std = ranks.mean_and_std(advantages)
     return (advantages - mean) / std if std > RELATIVE_TOLERANCE * abs(mean) else 0 * advantages
 

@@ -13,6 +13,7 @@ import numpy as np
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.loss import RELATIVE_TOLERANCE
 
 Weighing = tuple[np.ndarray, np.ndarray]  # u, and u (R - b)
 
@@ -68,6 +69,8 @@ class Ranking(ABC):
         """For returns in any order."""
         order = returns.argsort(kind="stable")
         weights, advantages = self.of_sorted(np.take_along_axis(returns, order, -1))
+        if np.abs(advantages).max() <= RELATIVE_TOLERANCE * np.abs(returns).max() * weights.max():
+            advantages = np.zeros_like(advantages)  # a step would scale these rounding errors up to full size
         places = order.argsort()
         return np.take_along_axis(weights, places, -1), np.take_along_axis(advantages, places, -1)
 

@@ -3,8 +3,8 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, get_system_info, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce import argument_checks as check
 from sb3_reinforce import scoring
@@ -39,7 +39,7 @@ from sb3_reinforce.collecting.loop import EnvStep, StepHook
 from sb3_reinforce.collecting.normalization import NormalizerSnapshot
 from sb3_reinforce.collecting.plan import Plan, plan_batch, warn_of_few_updates, with_default_batch
 from sb3_reinforce.collecting.temporary_changes import Replaced
-from sb3_reinforce.collecting.wrapping import as_vec_env
+from sb3_reinforce.collecting.wrapping import as_vec_env, outline
 from sb3_reinforce.compat import keywords, logs, saved_file, saving
 from sb3_reinforce.compat.buffer import DictEpisodeBuffer, EpisodeBuffer
 from sb3_reinforce.compat.callbacks import (
@@ -52,7 +52,7 @@ from sb3_reinforce.compat.callbacks import (
 from sb3_reinforce.compat.saved_file import Checkpoint, Location
 from sb3_reinforce.compat.weight_watch import WeightWatch
 from sb3_reinforce.distributed import Ranks, TorchRanks
-from sb3_reinforce.episodes import Episode, Episodes
+from sb3_reinforce.episodes import Census, Episode, Episodes
 from sb3_reinforce.experience import Experience
 from sb3_reinforce.loss import Loss, standardized
 from sb3_reinforce.observations import n_rows
@@ -75,6 +75,7 @@ from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.sampling import action_converter
 from sb3_reinforce.policies.spaces import check_policy_fits
+from sb3_reinforce.processes import helpers_running
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import UpdateInputs, UpdateRule
 from sb3_reinforce.updates.optimizer import needs_optimizer, tune_adam
@@ -221,6 +222,7 @@ class REINFORCE(OnPolicyAlgorithm):
         )
         self._options = options  # again, because SB3's constructor assigned n_steps, which cleared n_episodes
         self.distributed = distributed
+        self._env_id = env if isinstance(env, str) else None  # from which further processes can make their own
         self.use_masking = True
         self._auto_device = device == "auto"
         if _init_setup_model:
@@ -237,6 +239,8 @@ class REINFORCE(OnPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         use_masking: bool = True,
+        n_processes: int = 1,
+        make_env: Callable[[], GymEnv | VectorEnv | str] | None = None,
     ) -> Self:
         """Train for at least ``total_timesteps`` steps; the last batch is finished.
 
@@ -247,13 +251,18 @@ class REINFORCE(OnPolicyAlgorithm):
         :param reset_num_timesteps: False to go on counting from earlier training.
         :param progress_bar: Show a progress bar.
         :param use_masking: False to ignore the env's masks.
+        :param n_processes: Train on this many cores, in this process and in new ones, each with envs of its own.
+            Callbacks run in this one.
+        :param make_env: For the new processes, a function that makes an env like the model's. It is not needed if
+            the model was given an env id.
         """
         holds = check.is_number(total_timesteps) and total_timesteps >= 0
         check.that(holds, "total_timesteps", "a number of 0 or more", total_timesteps)
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= to load(), or call set_env().")
         self.use_masking = use_masking
-        with self._ranks.failing_together():
+        helpers = self._with_helpers(n_processes, make_env, total_timesteps, reset_num_timesteps)
+        with helpers, self._ranks.failing_together():
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
@@ -312,21 +321,20 @@ class REINFORCE(OnPolicyAlgorithm):
 
         # The advantages are the returns less the baseline's predictions.
         episodes, advantages = self.rollout_buffer.episodes_and_advantages()
-        if options.normalize_advantage:
+        if options.normalize_advantage and episodes.census.n_steps > 1:
             advantages = standardized(advantages, ranks)
 
         # The gradient of the loss.
         self.policy.set_training_mode(False)  # the mode in which the actions were sampled
         self._adapt_to_units(episodes)
-        n_episodes, n_steps = ranks.total(episodes.n_episodes, episodes.n_steps)
         ent_coef = FloatSchedule(options.ent_coef)(progress)
-        divisor = self._plan.divisor(n_episodes, n_steps)
+        divisor = self._plan.divisor(episodes.census.n_episodes, episodes.census.n_steps)
         loss = Loss(episodes, advantages, divisor, ent_coef, self.rollout_buffer.ranking_weights)
         gradient, *sums = loss.gradient(self.actor)
-        gradient = ranks.sum(gradient)
-        policy_loss, entropy, n_entropies, total_return = ranks.total(*sums, episodes.returns.sum())
+        summary = logs.update_summary(sums, episodes.returns, self.rollout_buffer.values.ravel())
+        gradient, summaries = ranks.sum_and_gather(gradient, summary)
         norm = gradient.norm().item()
-        if not np.isfinite(norm + total_return):
+        if not np.isfinite(norm + summaries[:, logs.MEAN_RETURN].sum()):
             raise ValueError(
                 "The gradient is not finite, so no update was made. Look for enormous rewards or observations, or "
                 "for a NaN from the policy, the baseline or a callback."
@@ -347,8 +355,7 @@ class REINFORCE(OnPolicyAlgorithm):
         if self.update == "adaptive":
             self._experience = self._experience.after(episodes, ranks)
 
-        logged.update(policy_loss=policy_loss, entropy=entropy / n_entropies, grad_norm=norm)
-        logs.record_update(self.logger, logged, inputs, self.rollout_buffer.values.ravel(), self._n_updates)
+        logs.record_update(self.logger, logged | {"grad_norm": norm}, summaries, loss, self.policy, self._n_updates)
 
     def predict(
         self,
@@ -386,7 +393,7 @@ class REINFORCE(OnPolicyAlgorithm):
     ) -> Episodes:
         """Play a batch as training would, with the env's masks and any ``reward_fn``, and learn nothing from it.
 
-        The model is left unchanged, and the env's ``np_random`` is put back.
+        The model is left unchanged. In a ``DummyVecEnv`` or ``SubprocVecEnv``, so are the envs' ``np_random``.
 
         :param n_episodes: Exactly this many are played to their ends.
         :param env: Where to play. The training env by default.
@@ -448,25 +455,31 @@ class REINFORCE(OnPolicyAlgorithm):
             self.num_timesteps = start + collector.n_steps
         normalizer.pool(ranks)
 
-        best = episodes and best_so_far(self.best_episode, episodes, collector.env, action_converter(self.policy))
-        own = collector.report(with_random_states=self.seed is not None), None if best is self.best_episode else best
-        reports, new_bests = zip(*ranks.gather(own), strict=True)
+        best = self.best_episode
+        if episodes and self._plan.options.reward_fn == self.reward_fn:  # a callback may have replaced that
+            best = best_so_far(best, episodes, collector.env, action_converter(self.policy))
+        n_logged = ceil(self._stats_window_size / ranks.count)
+        summary = episodes and logs.rollout_summary(episodes, n_logged, self.n_envs, rng)
+        own = collector.report(self.seed is not None), summary, None if best is self.best_episode else best
+        reports, summaries, new_bests = zip(*ranks.gather(own), strict=True)
         self.best_episode = max(filter(None, new_bests), key=lambda episode: episode.total, default=self.best_episode)
         self._history, n_steps = self._history.after(reports), sum(report.n_steps for report in reports)
         self.num_timesteps = start + n_steps
         if episodes is None or not all(report.played for report in reports):
             return None
+        episodes.census = episodes.of_all_ranks = Census.pooled([each.census for each in summaries], ranks.index)
         if self.update == "adaptive" and not self._experience.reward_horizon:
             # No earlier batch has shown how late the rewards come, so the first must do that for itself.
             gamma = self.training_options.discount(self.update, self._experience.after(episodes, ranks))
             for batch in filter(None, (episodes, episodes.references)):
                 batch.gamma = gamma
-        logs.record_rollout(self.logger, episodes, n_steps, ranks)
-        self._update_info_buffer(*logs.episode_infos(episodes, self._stats_window_size, self.n_envs, rng, ranks))
+        logs.record_rollout(self.logger, summaries, episodes.census, n_steps)
+        self._update_info_buffer(*logs.episode_infos(summaries))
         return episodes
 
     def _fill(self, rollout_buffer: EpisodeBuffer, episodes: Episodes) -> None:
-        baseline, ranking = self.fitted_baseline, self.training_options.ranking
+        baseline, ranking = self._plan.baseline, self._plan.options.ranking  # a callback may have changed the model's
+        assert baseline is not None
         rank = partial(ranked_advantages, ranking, baseline) if ranking else None
         rollout_buffer.fill(episodes, baseline.checked_prediction, self.actor.log_probs, rank)
 
@@ -535,6 +548,54 @@ class REINFORCE(OnPolicyAlgorithm):
             self.set_parameters(parameters)
             self._load_training_state(state)
             normalizer.restore(statistics)
+
+    # More processes on this machine
+
+    @contextmanager
+    def _with_helpers(self, n_processes: int, make_env: Any, total_timesteps: int, reset: bool) -> Iterator[None]:
+        """A block in which this model is rank 0, and copies of it learn in the other processes."""
+        check.count("n_processes", n_processes)
+        if n_processes == 1:
+            yield
+            return
+        check.that(self.device.type == "cpu", "device", '"cpu" for n_processes (use torchrun for GPUs)', self.device)
+        if make_env is None and self._env_id:
+            make_env = partial(str, self._env_id)
+        check.that(callable(make_env), "make_env", "a function that makes an env for each further process", make_env)
+        self.training_options.check_combinations(self.fitted_baseline, self.actor, False, n_processes)
+
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), env=None, _vec_normalize_env=None, _logger=None, _weight_watch=None)
+        twin.rollout_buffer = self._new_buffer()
+        work = partial(REINFORCE._help, twin, make_env, outline(self.env), total_timesteps, reset)
+        with helpers_running(work, n_processes) as ranks:
+            try:
+                self._become(ranks)
+                yield
+            finally:
+                self._become(Ranks())
+
+    def _help(self, make_env: Any, wanted: dict[str, Any], total_timesteps: int, reset: bool, ranks: Ranks) -> None:
+        """What a further process does. Its seed differs from those of other ranks, and of earlier calls."""
+        seed = int(np.random.default_rng([self._stream_seed, ranks.index, self.n_batches, 1]).integers(2**31))
+        set_random_seed(seed)
+        env = as_vec_env(make_env())
+        with closing(env):
+            check.that(outline(env) == wanted, "The env from make_env", f"like the model's, {wanted}", outline(env))
+            env.seed(seed)
+            self.env, self._vec_normalize_env, self.verbose, self.tensorboard_log = (
+                env,
+                unwrap_vec_normalize(env),
+                0,
+                None,
+            )
+            self._become(ranks)
+            REINFORCE.learn(self, total_timesteps, reset_num_timesteps=reset, use_masking=self.use_masking)
+
+    def _become(self, ranks: Ranks) -> None:
+        self._ranks, self._history = ranks, self._history.fitted_to(self.n_envs, ranks.count)
+        for baseline in filter(None, (self.fitted_baseline, self._critic)):
+            baseline.ranks = ranks
 
     # Options, and the parts that are built from them
 
@@ -671,8 +732,15 @@ class REINFORCE(OnPolicyAlgorithm):
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
         self.policy = policy.to(self.device)
         self._as_built = new_weights.checksums(self.policy)
+        self.rollout_buffer = self._new_buffer()
+
+    def _new_buffer(self) -> EpisodeBuffer:
         buffer_class: Any = DictEpisodeBuffer if isinstance(self.observation_space, spaces.Dict) else EpisodeBuffer
-        self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma)
+        return buffer_class(0, self.observation_space, self.action_space, self.device, gamma=self.gamma)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._env_id = env if isinstance(env, str) else None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators and the envs' next reset, and start this model's own random streams anew."""
@@ -799,12 +867,15 @@ class REINFORCE(OnPolicyAlgorithm):
         if kwargs.get("distributed") is True and TorchRanks().index > 0:
             saved_file.wait_for(path)
         saved = saved_file.read(path, custom_objects or {}, print_system_info)
+        env_id = env if isinstance(env, str) else None
         if env is not None:
             env = cls._wrap_env(env, saved.settings.get("verbose", 0))
             saving.fit_to_env(saved.settings, saved.state, env)
         model = cls(policy=saved.settings["policy_class"], env=env, device=device, _init_setup_model=False)
 
         before = vars(model) | vars(model.training_options) | saved.settings
+        if saved.state is None and (kwargs.get("kl_coef") or kwargs.get("objective", "mean") != "mean"):
+            before["gamma"] = None  # another algorithm's discount was not chosen for these
         if "learning_rate" in (custom_objects or {}):  # as from the Zoo's scripts; it may select another rule
             before = overridden(before | {"learning_rate": None}, {"learning_rate": before["learning_rate"]})
         known = {*before, *inspect.signature(cls).parameters, *keywords.PPO_AND_A2C_KEYWORDS}
@@ -812,6 +883,7 @@ class REINFORCE(OnPolicyAlgorithm):
         settings = keywords.apply_to_settings(saving.settings_after_load(before, kwargs), kwargs)
         vars(model).update({name: value for name, value in settings.items() if name not in OPTION_NAMES})
         model.training_options = options = Options.from_settings(settings)
+        model._env_id = env_id
         # The policy is built from the seed, since it may hold random constants that are not among its weights.
         with _BUILDING, saving.global_generators_kept(model.seed is not None and "seed" not in kwargs):
             model._setup_model()

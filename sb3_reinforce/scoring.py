@@ -1,6 +1,7 @@
 """``reward_fn``: rewards that the user computes for a whole batch, after it has been played."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ def scored(episodes: Episodes, reward_fn: RewardFunction, env_actions: np.ndarra
     # It gets copies, since an edit in place would change what is learned from.
     arrays = {name: getattr(episodes, name) for name in ("observations", "rewards", "lengths", "masks", "groups")}
     copies = {name: map_arrays(np.copy, array) for name, array in arrays.items() if array is not None}
+    copies["endings"] = deepcopy(episodes.endings)
     scores = _per_step(reward_fn(replace(episodes, actions=env_actions, **copies)), episodes)
 
     result = replace(episodes, rewards=episodes.rewards + scores)

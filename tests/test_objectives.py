@@ -111,7 +111,7 @@ def test_rankings_ignore_order_and_shift_and_follow_scale(ranking):
     advantages = ranking(returns)[1]
     assert np.isfinite(advantages).all() and advantages.any()
     assert_allclose(ranking(3 * returns[order] + 100)[1], 3 * advantages[order], atol=1e-8)
-    assert not ranking(np.full(5000, 0.1))[1].any()
+    assert not ranking(0.1 + 1e-16 * returns)[1].any()
 
 
 def test_hand_calculated_tails():

@@ -162,6 +162,11 @@ def test_the_reference_is_a_frozen_copy_and_is_saved():
     assert REINFORCE.load(file, reference_policy=None).kl_coef == 0
 
 
+def test_fine_tuning_a_ppo_file_does_not_take_on_its_discount():
+    (prior := PPO("MlpPolicy", Noise(), device="cpu")).save(file := io.BytesIO())
+    assert REINFORCE.load(file, reference_policy=prior, kl_coef=0.1).gamma == 1 > REINFORCE.load(file).gamma
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -31,6 +31,11 @@ class Squares(BaseFeaturesExtractor):
         return self.layer(observations.view(-1, 3)).square()
 
 
+class Rows(Squares):
+    def forward(self, observations):
+        return super().forward(observations)[:, None]
+
+
 class Normed(ActorCriticPolicy):
     """Known and unknown layers in turn."""
 
@@ -60,6 +65,7 @@ CASES = [
     ("MlpPolicy", IMAGE, box(2), {}),
     ("MlpPolicy", box(3), box(2), {"policy_kwargs": {"activation_fn": nn.GELU}, "use_sde": True}),
     ("MaskableMlpPolicy", box(3), spaces.Discrete(4), {"policy_kwargs": {"features_extractor_class": Squares}}),
+    ("MaskableMlpPolicy", box(3), spaces.Discrete(4), {"policy_kwargs": {"features_extractor_class": Rows}}),
     (Normed, box(3), box(2), {}),
     (OwnBody, box(3), box(2), {}),
     ("MlpPolicy", box(3), box(2), {"use_sde": True}),
@@ -150,6 +156,14 @@ def test_a_policy_with_an_unknown_activation_is_not_taken_for_a_small_mlp():
     assert not numpy_sampler.is_small_mlp(
         REINFORCE("MlpPolicy", Noise(), policy_kwargs={"activation_fn": nn.GELU}).policy
     )
+
+
+@pytest.mark.parametrize("change", [{}, {"n_lstm_layers": 2}, {"features_extractor_class": Rows}], ids=str)
+def test_an_lstms_cells_give_the_actions_of_its_own_distribution(change, monkeypatch):
+    model = shake(REINFORCE("MlpLstmPolicy", make_vec_env(Noise, 3), policy_kwargs={"lstm_hidden_size": 4, **change}))
+    by_cell = model.run_episodes(30, seed=0).actions
+    monkeypatch.setattr("sb3_reinforce.policies.lstm.LstmMemory.has_plain_outputs", lambda _: False)
+    assert_array_equal(by_cell, model.run_episodes(30, seed=0).actions)
 
 
 def test_a_custom_distribution_samples_itself_from_the_models_seed():

@@ -64,14 +64,14 @@ def test_a_scorer_is_the_same_as_an_env_that_pays(when, baseline):
 
 def test_scores_add_to_the_envs_rewards_and_edits_reach_nothing():
     def score(episodes):
-        for array in (episodes.observations, episodes.actions, episodes.rewards):
+        for array in (episodes.observations, episodes.actions, episodes.rewards, episodes[0].final_observation):
             array[:] = 9
         return [10, 20]
 
     model = REINFORCE("MlpPolicy", Scripted([1, 2], [3]), n_episodes=2, reward_fn=score).learn(1)
     episodes = model.rollout_buffer.episodes
     assert_array_equal(episodes.rewards, [1, 12, 23])
-    assert episodes.observations.max() == 1 >= episodes.actions.max()
+    assert episodes.observations.max() == 1 >= episodes.actions.max() and episodes[0].final_observation == [2]
     assert [info["r"] for info in model.ep_info_buffer] == [13, 23]
 
 
@@ -135,7 +135,8 @@ def test_episodes_by_index_and_their_final_observations(kind):
     assert len(episodes) == len(list(episodes)) == 8
     assert_array_equal(episodes.final_observations[:, 0], episodes.lengths)
     assert_array_equal(episodes.totals, np.take([0, 5, 3, 7], episodes.lengths))
-    last = episodes[-1]
+    [last] = episodes[-1:]
+    assert [each.total for each in episodes[np.array([7, 0])]] == [last.total, episodes[0].total]
     assert last.total == last.rewards.sum() and last.final_observation == [len(last.actions)]
     assert_array_equal(episodes.padded_actions()[-1], [*last.actions, -1, -1][:3])
 
@@ -224,6 +225,23 @@ def test_sequences_follow_their_grammar(wrap, options):
 def test_sequences_are_an_ordinary_vec_env():
     model = PPO("MlpPolicy", SequenceEnv(3, 4, end_token=0, n_envs=4), n_steps=16, n_epochs=1, seed=0).learn(1)
     assert {info["l"] for info in model.ep_info_buffer} == {1, 2, 3, 4}
+
+
+def test_a_first_observation_may_change():
+    env = type("Told", (SequenceEnv,), {"goal": 0, "observe": lambda env, tokens: np.full((len(tokens), 1), env.goal)})(
+        3, 2
+    )
+    env.goal = 7
+    assert (REINFORCE("MlpPolicy", env).run_episodes(2).observations == 7).all()
+
+
+def test_what_a_callback_assigns_during_a_batch_holds_from_the_next():
+    def change(hooks):
+        if hooks.n_calls == 1:
+            model.reward_fn, model.objective = lambda episodes: episodes.lengths, "top"
+
+    model = REINFORCE("MlpPolicy", Scripted([0, 0]), n_steps=1, baseline=None, reward_fn=lambda e: 100 * e.lengths)
+    assert model.learn(3, Hooks(change)).best_episode.total == 2
 
 
 def test_a_grammar_of_the_wrong_shape():

@@ -77,7 +77,7 @@ class TimeBaseline(FittedBaseline):
 
     def fit_model(self, episodes: Episodes) -> None:
         known = self.sums.shape[1]
-        size = max(known, *self.ranks.gather(int(episodes.lengths.max())))
+        size = max(known, episodes.census.lengths[-1])
         new = [np.bincount(episodes.times, weights, size) for weights in (episodes.returns, None)]
         sums = self.ranks.sum(th.from_numpy(np.array(new)))
         sums[:, :known] += self.decay * self.sums

@@ -53,13 +53,13 @@ class FittedBaseline(Baseline):
         self.fit_model(self._without_trend(episodes))
         self.common_returns = self._common_returns(episodes, self.common_returns)
         self.varied |= self.common_returns is None
-        self.n_alike = 0 if self.common_returns is None else self.n_alike + sum(self.ranks.gather(episodes.n_episodes))
+        self.n_alike = 0 if self.common_returns is None else self.n_alike + episodes.census.n_episodes
 
     def _without_trend(self, episodes: Episodes) -> Episodes:
         if not self.removes_trend or episodes.final_values is not None:  # bootstrapped returns have none
             self.trend = None
         elif self.trend:
-            self.trend = next_trend(self.trend, episodes, self.ranks)
+            self.trend = next_trend(self.trend, episodes)
         elif not self.varied and self.common_returns is None:  # the first batch
             self.trend = first_trend(episodes, self.ranks)
         if not self.trend:
@@ -76,6 +76,14 @@ class FittedBaseline(Baseline):
         if common is None:
             shortest = episodes.lengths.argmin()
             own = episodes.returns[episodes.first_steps[shortest] : episodes.last_steps[shortest] + 1]
-            common = th.tensor(min(self.ranks.gather(own), key=len))
-        differ = advantages(episodes.returns, common.numpy().take(episodes.times, mode="clip")).any()
-        return None if any(self.ranks.gather(differ)) else common
+        else:
+            own = common.numpy()
+        each_rank = self.ranks.gather(own if _agree(episodes.returns, episodes.times, own) else own[:0])
+        if not all(map(len, each_rank)):
+            return None
+        shared = min(each_rank, key=len)
+        return th.tensor(shared) if all(_agree(each, np.arange(len(each)), shared) for each in each_rank) else None
+
+
+def _agree(returns: np.ndarray, times: np.ndarray, common: np.ndarray) -> bool:
+    return not advantages(returns, common.take(times, mode="clip")).any()

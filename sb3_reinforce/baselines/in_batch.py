@@ -28,9 +28,8 @@ class LeaveOneOutBaseline(Baseline):
 
     def predict(self, episodes: Episodes) -> np.ndarray:
         if self.group_size is None:
-            counts, longest = zip(*self.ranks.gather((episodes.n_episodes, episodes.lengths.max())), strict=True)
-            totals, bins = _totals_by_time(episodes, np.zeros(episodes.n_episodes, int), np.array([max(longest)]))
-            totals, size = self.ranks.sum(th.from_numpy(totals)).numpy(), sum(counts)
+            totals, bins = _totals_by_time(episodes, np.zeros(episodes.n_episodes, int), episodes.census.lengths[-1:])
+            totals, size = self.ranks.sum(th.from_numpy(totals)).numpy(), episodes.census.n_episodes
         else:
             assert episodes.groups is not None
             longest_per_group = np.zeros(episodes.groups.max() + 1, int)

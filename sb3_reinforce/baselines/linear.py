@@ -87,11 +87,11 @@ class LinearBaseline(FittedBaseline):
         return result * self.fitted["scale"] + self.fitted["offset"]
 
     def fit_model(self, episodes: Episodes) -> None:
-        (n_steps,) = self.ranks.total(episodes.n_steps)
+        n_steps = episodes.census.n_steps
         n_kept = min(max(n_steps / self.n_batches, MIN_KEPT), MAX_KEPT)
-        rows = np.flatnonzero(evenly_spread(episodes.n_steps, self.ranks) < n_kept / n_steps)
-        own = (*self._inputs(episodes, rows), th.from_numpy(episodes.returns[rows]))
-        newest = [th.cat(column) for column in zip(*self.ranks.gather(own), strict=True)]
+        rows = np.flatnonzero(evenly_spread(episodes.census.first_step, episodes.n_steps) < n_kept / n_steps)
+        own = (*(tensor.numpy() for tensor in self._inputs(episodes, rows)), episodes.returns[rows])
+        newest = [th.from_numpy(np.concatenate(column)) for column in zip(*self.ranks.gather(own), strict=True)]
         samples = [newest, *self.samples][: self.n_batches]
 
         inputs, times, targets = (th.cat(column) for column in zip(*samples, strict=True))

@@ -24,16 +24,16 @@ class Trend(TypedDict):
 
 
 def first_trend(episodes: Episodes, ranks: Ranks) -> Trend | None:
-    lengths = set().union(*ranks.gather(set(episodes.lengths.tolist())))
+    lengths = episodes.census.lengths.tolist()
     if len(lengths) > 1:
         return None
     trend = Trend(reward=float(ranks.mean_and_std(episodes.rewards)[0]), length=lengths.pop(), offset=0.0)
     return trend | {"offset": float(trend_values(trend, episodes)[0])}
 
 
-def next_trend(trend: Trend, episodes: Episodes, ranks: Ranks) -> Trend:
+def next_trend(trend: Trend, episodes: Episodes) -> Trend:
     """Once no episode has that length, the trend fades: slowly, since the model was fitted to returns without it."""
-    if any(ranks.gather(trend["length"] in episodes.lengths)):
+    if trend["length"] in episodes.census.lengths:
         return trend
     return trend | {"reward": FADING * trend["reward"], "offset": FADING * trend["offset"]}
 

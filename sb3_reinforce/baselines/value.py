@@ -98,7 +98,7 @@ class ValueBaseline(FittedBaseline):
         return slope * (self.actor.predict_values(episodes) - self.mean) + self.spread * shift + self.mean
 
     def fit_model(self, episodes: Episodes) -> None:
-        self.horizon = max(self.horizon, *self.ranks.gather(int(episodes.lengths.max())))
+        self.horizon = max(self.horizon, int(episodes.census.lengths[-1]))
         first = not self.spread
         self._track_returns(*self.ranks.mean_and_std(episodes.returns))
         if first and self.head.weight.requires_grad:
@@ -136,9 +136,8 @@ class ValueBaseline(FittedBaseline):
         parameters = [parameter for parameter in actor.critic_parameters if parameter.requires_grad]
         slope, shift = self._time_correction(episodes)
         shifted_targets = targets - shift
-        (n_steps,) = ranks.total(episodes.n_steps)
-        n_parts = min(ceil(n_steps / self.batch_size), self.max_minibatches)
-        part_of_step = (actor.sampling_keys(episodes, ranks) * n_parts).astype(np.int16)
+        n_parts = min(ceil(episodes.census.n_steps / self.batch_size), self.max_minibatches)
+        part_of_step = (actor.sampling_keys(episodes) * n_parts).astype(np.int16)
         sizes = ranks.total(*np.bincount(part_of_step, minlength=n_parts))
         minibatches = [(np.flatnonzero(part_of_step == part), size) for part, size in enumerate(sizes) if size]
         # The last layer's weights scale with the returns and its gradient inversely, so lr and eps are rescaled.
@@ -160,4 +159,4 @@ class ValueBaseline(FittedBaseline):
         times = self._time_features(episodes)
         features = th.cat([times * th.from_numpy(values)[:, None], times], dim=1)
         sums = self.ranks.sum(features.T @ th.column_stack([features, th.from_numpy(targets - values)]))
-        self.time_sums = DECAY * self.time_sums + (1 - DECAY) * sums / self.ranks.total(episodes.n_steps)[0]
+        self.time_sums = DECAY * self.time_sums + (1 - DECAY) * sums / episodes.census.n_steps

@@ -41,6 +41,7 @@ class Plan:
     quotas: list[Quota]  # of this rank, played one after the other
     expected_steps: float  # of one rank
     expected_episodes: int | None  # of all ranks; None if there is no earlier batch to predict their number from
+    baseline: Baseline | None = None  # for which the episodes were chosen
 
     def divisor(self, n_episodes: float, n_steps: float) -> float:
         """K in the loss, for a batch that turned out to have this many episodes and steps."""
@@ -97,7 +98,7 @@ def plan_batch(
     if options.n_episodes or baseline.group_size or options.objective != "mean":
         predicted = size * history.episodes_in(n_steps / size) * n_envs * ranks.count
         total = options.n_episodes or max(predicted, _fewest_episodes(options))
-        n_groups = playable_groups(total // size, baseline.group_size, env, ranks.count)
+        n_groups = playable_groups(ceil(total / size), baseline.group_size, env, ranks.count)
         if options.n_episodes and n_groups * size >= 2 * total:
             warnings.warn(
                 "This env takes one seed for all its copies, so each plays a group, and a batch has "
@@ -106,7 +107,7 @@ def plan_batch(
                 stacklevel=1,
             )
         quotas = even_quotas(ranks.share(n_groups), baseline.group_size, baseline.greedy_reference, n_envs, rng)
-        return Plan(options, quotas, expected_steps, n_groups * size)
+        return Plan(options, quotas, expected_steps, n_groups * size, baseline)
 
     # An episode can only be compared with others if there are two. A baseline that has not been fitted does that too.
     compares = baseline.compares_episodes or (isinstance(baseline, FittedBaseline) and not history.typical_length)
@@ -114,9 +115,9 @@ def plan_batch(
     if baseline.compares_episodes:
         counts = np.maximum(history.episodes_of_each_env_in(n_steps), least)
         own = counts[ranks.index * n_envs :][:n_envs].tolist()
-        return Plan(options, [Quota([[0] * count for count in own])], expected_steps, int(counts.sum()))
+        return Plan(options, [Quota([[0] * count for count in own])], expected_steps, int(counts.sum()), baseline)
     expected_episodes = history.episodes_in(n_steps) * n_envs * ranks.count if history.typical_length else None
-    return Plan(options, [Quota([[0] * least] * n_envs, n_steps)], expected_steps, expected_episodes)
+    return Plan(options, [Quota([[0] * least] * n_envs, n_steps)], expected_steps, expected_episodes, baseline)
 
 
 def playable_groups(n_groups: int, group_size: int | None, env: VecEnv, n_ranks: int = 1) -> int:

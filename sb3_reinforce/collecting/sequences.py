@@ -39,7 +39,6 @@ class SequenceEnv(VecEnv):
             check.that(first.ndim > 1, "The shape that observe() returns", "(sequences, features)", first.shape)
             space = spaces.Box(-np.inf, np.inf, first.shape[1:])
         super().__init__(n_envs, space, spaces.Discrete(n_tokens))
-        self._first_observation = first[0]
         self._observations = np.zeros((n_envs, *space.shape), space.dtype)
 
     def allowed(self, tokens: np.ndarray) -> np.ndarray:
@@ -69,16 +68,20 @@ class SequenceEnv(VecEnv):
             answers[rows] = answer
         return answers
 
-    def _begin(self, envs: Any) -> np.ndarray:
-        self._lengths[envs], self._observations[envs] = 0, self._first_observation
+    def _look(self, envs: np.ndarray) -> None:
+        self._observations[envs] = self._ask(self.observe, envs, self._observations[envs])
+
+    def _begin(self, envs: np.ndarray) -> np.ndarray:
+        self._lengths[envs] = 0
+        self._look(envs)
         return self._observations.copy()
 
     def _append(self, envs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, Infos]:
         """A step of these envs alone, which begins no new sequence."""
         self._tokens[envs, self._lengths[envs]] = actions[envs]
         self._lengths[envs] += 1
+        self._look(envs)
         seen = self._observations
-        seen[envs] = self._ask(self.observe, envs, np.empty((len(envs), *seen.shape[1:]), seen.dtype))
         dones, infos = np.zeros(self.num_envs, bool), Infos(self.num_envs, {}, {"TimeLimit.truncated": False})
         dones[envs] = self._ask(self.is_complete, envs, dones[envs]) | (self._lengths[envs] == self.max_length)
         for env, length, final in zip(
@@ -92,14 +95,14 @@ class SequenceEnv(VecEnv):
     def reset(self) -> np.ndarray:
         self._reset_seeds()
         self._reset_options()
-        return self._begin(slice(None))
+        return self._begin(np.arange(self.num_envs))
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = np.asarray(actions)
 
     def step_wait(self) -> Any:
         _, rewards, dones, infos = self._append(np.arange(self.num_envs), self._actions)
-        return self._begin(dones), rewards, dones, infos
+        return self._begin(dones.nonzero()[0]), rewards, dones, infos
 
     def close(self) -> None:
         pass

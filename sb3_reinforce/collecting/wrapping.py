@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv
@@ -22,6 +22,16 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
         raise ValueError(f"env must be a Gymnasium env, a vector env or an env id, not {env!r}. {_advice_for(env)}")
     check_spaces(env.observation_space, env.action_space)
     return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+
+def outline(env: Any) -> dict[str, Any]:
+    """What the envs of all ranks must have in common."""
+    return {
+        "copies": env.num_envs,
+        "observation_space": env.observation_space,
+        "action_space": env.action_space,
+        "VecNormalize": unwrap_vec_normalize(env) is not None,
+    }
 
 
 def _advice_for(not_an_env: Any) -> str:

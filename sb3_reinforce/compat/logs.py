@@ -1,51 +1,66 @@
-"""What is logged about a batch and its update, pooled over the ranks."""
+"""What is logged about a batch and its update. Each rank sums up its own part, and the parts are pooled."""
 
+from collections.abc import Sequence
 from itertools import zip_longest
-from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
-from sb3_reinforce.distributed import Ranks
-from sb3_reinforce.episodes import Episodes
-from sb3_reinforce.updates import UpdateInputs
+from sb3_reinforce.distributed import moments, pooled_mean_and_std
+from sb3_reinforce.episodes import Census, Episodes
+from sb3_reinforce.loss import Loss
+
+MEAN_RETURN = 4  # its place in an update's summary
 
 
-def episode_infos(
-    episodes: Episodes, window: int, n_envs: int, rng: np.random.Generator, ranks: Ranks
-) -> tuple[list[dict[str, Any]], np.ndarray]:
-    """At most ``window`` episodes of the batch, as the ``infos`` and ``dones`` from which SB3 takes its means."""
-    share, own = ceil(window / ranks.count), episodes.statistics
+class RolloutSummary(NamedTuple):
+    census: Census
+    n_reference_steps: int
+    log_ratio: float | None  # the sum over all steps
+    statistics: list[tuple[dict | None, bool | None]]  # of some of the episodes
+
+
+def rollout_summary(episodes: Episodes, n_kept: int, n_envs: int, rng: np.random.Generator) -> RolloutSummary:
+    own = episodes.statistics
     # With several envs, the last episodes to start or to end are the longer ones, so the choice is random.
-    own = [own[index] for index in rng.permutation(len(own))[:share]] if n_envs > 1 else own[-share:]
-    rows = [row for turn in zip_longest(*ranks.gather(own)) for row in turn if row]
+    own = [own[index] for index in rng.permutation(len(own))[:n_kept]] if n_envs > 1 else own[-n_kept:]
+    log_ratio = None if episodes.log_ratios is None else float(episodes.log_ratios.sum())
+    return RolloutSummary(episodes.census, episodes.references.n_steps if episodes.references else 0, log_ratio, own)
+
+
+def episode_infos(summaries: Sequence[RolloutSummary]) -> tuple[list[dict[str, Any]], np.ndarray]:
+    """The ``infos`` and ``dones`` from which SB3 takes its means."""
+    rows = [row for turn in zip_longest(*(summary.statistics for summary in summaries)) for row in turn if row]
     return [{"episode": summary, "is_success": success} for summary, success in rows], np.ones(len(rows), bool)
 
 
-def record_rollout(logger: Logger, episodes: Episodes, n_stepped: float, ranks: Ranks) -> None:
-    n_references = episodes.references.n_steps if episodes.references else 0
-    log_ratio = 0.0 if episodes.log_ratios is None else episodes.log_ratios.sum()
-    n_episodes, n_used, log_ratio = ranks.total(episodes.n_episodes, episodes.n_steps + n_references, log_ratio)
-    if episodes.log_ratios is not None:
-        logger.record("rollout/reference_kl", log_ratio / n_episodes)
-    logger.record("rollout/episodes_per_update", int(n_episodes))
+def record_rollout(logger: Logger, summaries: Sequence[RolloutSummary], census: Census, n_stepped: float) -> None:
+    n_used = census.n_steps + sum(summary.n_reference_steps for summary in summaries)
+    logger.record("rollout/episodes_per_update", census.n_episodes)
     logger.record("rollout/discarded_fraction", 1 - n_used / n_stepped)
+    if log_ratios := [summary.log_ratio for summary in summaries if summary.log_ratio is not None]:
+        logger.record("rollout/reference_kl", sum(log_ratios) / census.n_episodes)
+
+
+def update_summary(sums: Sequence[float], returns: np.ndarray, predictions: np.ndarray) -> list[float]:
+    """``sums`` are those that come with the loss's gradient."""
+    with np.errstate(all="ignore"):  # returns that are not finite get an error of their own
+        return [*sums, *moments(returns), *moments(returns - predictions)]
 
 
 def record_update(
-    logger: Logger, values: dict[str, float], inputs: UpdateInputs, predictions: np.ndarray, n_updates: int
+    logger: Logger, values: dict[str, float], summaries: np.ndarray, loss: Loss, policy: Any, n_updates: int
 ) -> None:
-    returns, policy = inputs.loss.episodes.returns, inputs.actor.policy
+    sums, of_returns, of_errors = np.hsplit(summaries, 3)
+    policy_loss, entropy, n_entropies = sums.sum(0).tolist()
+    values = values | {"policy_loss": policy_loss, "entropy": entropy / n_entropies, "gamma": loss.episodes.gamma}
+    values["entropy_loss"] = -values["entropy"]
+    if loss.ranking_weights is None:  # otherwise nothing predicts the returns
+        (_, std), (bias, error) = pooled_mean_and_std(of_returns), pooled_mean_and_std(of_errors)
+        values |= {"value_loss": bias**2 + error**2, "explained_variance": 1 - (error / std) ** 2 if std else np.nan}
+    if hasattr(policy, "log_std"):
+        values["std"] = policy.log_std.exp().mean().item()
     for name, value in values.items():
         logger.record(f"train/{name}", value)
-    logger.record("train/gamma", inputs.loss.episodes.gamma)
-    logger.record("train/entropy_loss", -values["entropy"])
-    if inputs.loss.ranking_weights is None:  # otherwise nothing predicts the returns
-        bias, error = inputs.ranks.mean_and_std(returns - predictions)
-        _, std = inputs.ranks.mean_and_std(returns)
-        logger.record("train/value_loss", bias**2 + error**2)
-        logger.record("train/explained_variance", 1 - (error / std) ** 2 if std else np.nan)
-    if hasattr(policy, "log_std"):
-        logger.record("train/std", policy.log_std.exp().mean().item())
     logger.record("train/n_updates", n_updates, exclude="tensorboard")

@@ -13,7 +13,6 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 
-from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key, map_arrays, n_rows, take
 from sb3_reinforce.policies import distributions
@@ -122,9 +121,9 @@ class Actor:
             None if episodes.masks is None else episodes.masks[rows],
         )
 
-    def sampling_keys(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
+    def sampling_keys(self, episodes: Episodes) -> np.ndarray:
         """A number in [0, 1) for each step. The steps with keys in any interval are an even sample of the batch."""
-        return evenly_spread(episodes.n_steps, ranks)
+        return evenly_spread(episodes.census.first_step, episodes.n_steps)
 
     @th.no_grad()
     def log_probs(self, episodes: Episodes) -> np.ndarray:
@@ -262,9 +261,9 @@ class MemoryActor(Actor):
             chunk.rows, chunk.is_step = grid[grid <= last], th.as_tensor(grid <= last, device=self.device)
             yield chunk
 
-    def sampling_keys(self, episodes: Episodes, ranks: Ranks) -> np.ndarray:
+    def sampling_keys(self, episodes: Episodes) -> np.ndarray:
         """The steps of an episode share a key, since they can only be evaluated together."""
-        return episodes.per_step(evenly_spread(episodes.n_episodes, ranks))
+        return episodes.per_step(evenly_spread(episodes.census.first_episode, episodes.n_episodes))
 
     def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
         ends = episodes.last_steps[which] + 1
@@ -288,14 +287,13 @@ def make_actor(policy: Any) -> Actor:
     return MemoryActor(policy) if isinstance(policy, RecurrentActorCriticPolicy | MemoryPolicy) else Actor(policy)
 
 
-def evenly_spread(count: int, ranks: Ranks) -> np.ndarray:
+def evenly_spread(first: int, count: int) -> np.ndarray:
     """A number in [0, 1) for each item, to take samples by without drawing random numbers.
 
     Multiples of the golden ratio fill the interval evenly and have no period that could match an episode's length.
     Items are numbered across the ranks, so the sample is the one that a single process would take.
     """
-    offset = sum(ranks.gather(count)[: ranks.index])
-    multiples = np.arange(offset, offset + count) * GOLDEN_RATIO
+    multiples = np.arange(first, first + count) * GOLDEN_RATIO
     return multiples - np.floor(multiples)
 
 

@@ -80,6 +80,7 @@ class LstmMemory(Memory):
         """For a single step, a cell is several times faster than the kernel for sequences."""
         policy, after = self.policy, []
         values = BaseModel.extract_features(policy, steps.observations, policy.pi_features_extractor)
+        values = values.reshape(len(steps.times), -1)
         for layer, weights in enumerate(policy.lstm_actor.all_weights):
             after.append(th.lstm_cell(values, [tensor[:, layer] for tensor in state], *weights))
             values = after[-1][0]

@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
-from sb3_reinforce.observations import Observations, flattener
+from sb3_reinforce.observations import Observations, flattener, n_rows
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.named import is_stock
 from sb3_reinforce.policies.sampling import ACTION_RULES, FORBIDDEN, Sampler
@@ -110,19 +110,19 @@ class Dense:
                 self.activations.append(None)
             else:
                 self.activations[-1] = ACTIVATIONS[type(module)](module)
-        self.n_rows = 0
+        self.n_envs = 0
 
-    def _allocate(self, n_rows: int) -> None:
+    def _allocate(self, n_envs: int) -> None:
         widths = [self.weights[0].shape[1], *(len(weight) + 1 for weight in self.weights)]
-        values = [np.ones((width, n_rows), np.float32) for width in widths]
+        values = [np.ones((width, n_envs), np.float32) for width in widths]
         self.layers = [
-            (_product(weight, n_rows), values[i], values[i + 1][:-1], self.activations[i])
+            (_product(weight, n_envs), values[i], values[i + 1][:-1], self.activations[i])
             for i, weight in enumerate(self.weights)
         ]
-        self.n_rows, self.inputs, self.latent, self.outputs = n_rows, values[0][:-1].T, values[-2].T, values[-1][:-1].T
+        self.n_envs, self.inputs, self.latent, self.outputs = n_envs, values[0][:-1].T, values[-2].T, values[-1][:-1].T
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
-        if len(inputs) != self.n_rows:
+        if len(inputs) != self.n_envs:
             self._allocate(len(inputs))
         self.inputs[...] = inputs
         for multiply, before, after, activate in self.layers:
@@ -130,6 +130,12 @@ class Dense:
             if activate:
                 activate(after, after)
         return self.outputs
+
+    def run_on_last_axis(self, inputs: np.ndarray) -> np.ndarray:
+        """A user's layers may give inputs of any shape."""
+        if inputs.ndim == 2:
+            return self.run(inputs)
+        return self.run(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
 
 
 def _through_torch(layers: list[Any], to_tensor: Callable[[Any], Any]) -> Callable[[Any], np.ndarray]:
@@ -160,11 +166,11 @@ class NumpySampler(Sampler):
             self.stages.append(flattener(policy.observation_space, policy.normalize_images))
         else:
             layers.insert(0, (extract_features, False))
-        for known, run in groupby(layers, key=lambda layer: layer[1]):
+        for in_numpy, run in groupby(layers, key=lambda layer: layer[1]):
             modules = [module for module, _ in run]
-            if known:
+            if in_numpy:
                 self.last = Dense(modules)
-                self.stages.append(self.last.run)
+                self.stages.append(self.last.run if all(known for _, known in layers) else self.last.run_on_last_axis)
             else:
                 self.stages.append(_through_torch(modules, from_numpy if self.stages else actor.tensors))
 
@@ -181,6 +187,8 @@ class NumpySampler(Sampler):
         outputs: Any = observations
         for stage in self.stages:
             outputs = stage(outputs)
+        if outputs.ndim != 2:
+            outputs = outputs.reshape(n_rows(observations), -1)
         if masks is not None:
             outputs = np.where(masks, outputs, FORBIDDEN)
         if self.variance_weight is not None:

@@ -25,7 +25,7 @@ def updating_running_statistics(actor: Actor, episodes: Episodes, ranks: Ranks) 
     if not layers:
         yield
         return
-    keys = actor.sampling_keys(episodes, ranks)
+    keys = actor.sampling_keys(episodes)
     sample = next(actor.chunks(episodes, np.flatnonzero(keys <= np.sort(keys)[: actor.chunk_steps][-1])))
     norms = [_Normalization(layer, sample) for layer in layers if _is_torch_norm(layer)]
     others = [layer for layer in layers if not _is_torch_norm(layer)]

@@ -61,8 +61,8 @@ class NaturalUpdate(UpdateRule):
         gradient = coordinates.standard_gradient(inputs.gradient, parameters)
         if not gradient.any():
             return {"kl": 0.0}
-        (n_steps,) = ranks.total(episodes.n_steps)
-        rows = np.flatnonzero(actor.sampling_keys(episodes, ranks) < self.fisher_steps / n_steps)
+        n_steps = episodes.census.n_steps
+        rows = np.flatnonzero(actor.sampling_keys(episodes) < self.fisher_steps / n_steps)
         fisher = fisher_product(actor, episodes, rows, ranks)
 
         def damped_fisher(vector: th.Tensor) -> th.Tensor:

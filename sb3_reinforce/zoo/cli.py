@@ -28,11 +28,20 @@ def main() -> None:
         prog="sb3-reinforce", description="Run the RL Zoo, with --algo reinforce by default."
     )
     parser.add_argument("command", choices=COMMANDS)
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the Zoo's; see COMMAND --help")
+    parser.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        help="the Zoo's; see COMMAND --help. train also takes --processes N, to use N cores",
+    )
     parsed = parser.parse_args()
     module, defaults = COMMANDS[parsed.command]
-    register()
-    sys.argv = [f"sb3-reinforce {parsed.command}", *defaults, *_with_python_values(parsed.arguments)]
+    ours = argparse.ArgumentParser(prog=f"sb3-reinforce {parsed.command}", add_help=False, allow_abbrev=False)
+    if parsed.command == "train":
+        ours.add_argument("--processes", type=int)
+    ours.set_defaults(processes=1)
+    options, arguments = ours.parse_known_args(parsed.arguments)
+    register(options.processes)
+    sys.argv = [f"sb3-reinforce {parsed.command}", *defaults, *_with_python_values(arguments)]
     if parsed.command == "record_video":  # This script has no function to call.
         runpy.run_module(module, run_name="__main__")
     else:

@@ -17,7 +17,7 @@ from sb3_reinforce.collecting.masks import VecActionMasks
 from sb3_reinforce.options import overridden
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.reinforce import REINFORCE
-from sb3_reinforce.zoo import PRESETS, config, search_space
+from sb3_reinforce.zoo import PRESETS, config, processes, search_space
 
 NAME = "reinforce"
 _zoo_read_hyperparameters = ExperimentManager.read_hyperparameters
@@ -26,7 +26,8 @@ _zoo_objective = ExperimentManager.objective
 _zoo_create_test_env = utils.create_test_env
 
 
-def install() -> None:
+def install(n_processes: int) -> None:
+    processes.install(NAME, n_processes)
     utils.ALGOS[NAME] = REINFORCE
     hyperparams_opt.HYPERPARAMS_SAMPLER[NAME] = search_space.sample
     hyperparams_opt.HYPERPARAMS_CONVERTER[NAME] = search_space.convert
