@@ -47,3 +47,17 @@ class Cheap(gym.Env):
         self.time += 1
         index = (self.time + self.shift) % 17
         return self.observations[index], self.rewards[index], self.time == self.length, False, {}
+
+
+class Uneven(Cheap):
+    """Its lengths are lognormal, with a median of 30."""
+
+    def reset(self, **kwargs):
+        result = super().reset(**kwargs)
+        self.length = 1 + int(30 * self.np_random.lognormal())
+        return result
+
+
+class CheapMasked(Cheap):
+    def action_masks(self):
+        return np.arange(self.action_space.n) != self.time % self.action_space.n

@@ -1,115 +1,87 @@
-"""Two ranks against one on Hopper, and from those timings an estimate for many ranks."""
+"""Hopper on two cores against one, and from the parts of a plain update, an estimate for many ranks."""
 
-import json
-import subprocess
-import sys
 import time
+from functools import partial
 
-import gymnasium as gym
 import numpy as np
-import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from sb3_reinforce import REINFORCE
+from benchmarks.common import publish, run_all
+from sb3_reinforce import REINFORCE, distributed
+from sb3_reinforce.collecting.collector import Collector
 
-N_STEPS, N_UPDATES = 4096, 16  # per rank
+ENV, TOTAL, PPO_TOTAL = "Hopper-v5", 1_000_000, 40_000
+N_STEPS, N_UPDATES = 4096, 16  # per rank, for the estimate
 # Assumed for the estimate: a 10 Gbit/s network with 100 microseconds per hop.
 BYTES_PER_SECOND, SECONDS_PER_HOP = 1.25e9, 100e-6
 
 
-def worker():
-    """What each rank runs. Rank 0 prints its timings and the exchanges that it took part in."""
-    th.set_num_threads(1)
-    model = REINFORCE(
-        "MlpPolicy", gym.make("Hopper-v5"), n_steps=N_STEPS, update="gradient", seed=1000, distributed=True
-    ).learn(1)
-    seconds, sizes = [], []
-    collector_class, dist = type(model._collector), th.distributed
-    collect, all_reduce, all_gather = collector_class.collect, dist.all_reduce, dist.distributed_c10d.all_gather
+def ours(n_processes):
+    """Steps a second by the wall clock, from building the model until learn() has returned, and the final score."""
+    start = time.perf_counter()
+    model = REINFORCE("MlpPolicy", ENV, seed=1000).learn(TOTAL, n_processes=n_processes)
+    return model.num_timesteps / (time.perf_counter() - start), np.mean([info["r"] for info in model.ep_info_buffer])
+
+
+def ppo():
+    """Its start-up is left out, since it runs for fewer steps."""
+    model = PPO("MlpPolicy", make_vec_env(ENV, 2, vec_env_cls=partial(SubprocVecEnv, start_method="fork")), seed=1000)
+    start = time.perf_counter()
+    return model.learn(PPO_TOTAL).num_timesteps / (time.perf_counter() - start)
+
+
+def parts_of_an_update(update):
+    """On rank 0 of two: the seconds of each collection and of the rest of an update, and the exchanges of one."""
+    model = REINFORCE("MlpPolicy", ENV, n_steps=N_STEPS, update=update, seed=1000)
+    collect, exchange, collections, exchanges = Collector.collect, distributed.TorchRanks._exchange, [], []
 
     def timed_collect(*arguments):
-        start = time.perf_counter()
-        episodes = collect(*arguments)
-        seconds.append(time.perf_counter() - start)
+        start, episodes = time.perf_counter(), collect(*arguments)
+        collections.append((start, time.perf_counter()))
         return episodes
 
-    collector_class.collect = timed_collect
-    dist.all_reduce = lambda tensor, **kw: sizes.append(("sum", tensor.nbytes)) or all_reduce(tensor, **kw)
-    dist.distributed_c10d.all_gather = lambda out, tensor, **kw: (
-        sizes.append(("gather", tensor.nbytes)) or all_gather(out, tensor, **kw)
-    )
-    start = time.perf_counter()
-    model.learn(N_UPDATES * N_STEPS * dist.get_world_size())
-    total = time.perf_counter() - start
-    if model.rank == 0:
-        print(
-            json.dumps({"rate": model.num_timesteps / total, "total": total, "collection": seconds, "exchanges": sizes})
-        )
+    def timed_exchange(ranks, collective, *arguments):
+        start = time.perf_counter()
+        exchange(ranks, collective, *arguments)
+        summed = arguments[0].nbytes if collective.__name__ == "all_reduce" else None
+        exchanges.append((len(collections), time.perf_counter() - start, summed))
+
+    Collector.collect, distributed.TorchRanks._exchange = timed_collect, timed_exchange
+    model.learn(2 * N_UPDATES * N_STEPS, n_processes=2)
+    starts, ends = np.array(collections[1:]).T  # the first update does more
+    later = [each for each in exchanges if 1 < each[0] < len(collections)]
+    n_updates = len(starts) - 1
+    rest = ((starts[1:] - ends[:-1]).sum() - sum(seconds for _, seconds, _ in later)) / n_updates
+    n_gathers = sum(summed is None for *_, summed in later)
+    summed_bytes = sum(summed or 0 for *_, summed in later)
+    return ends - starts, rest, len(later) / n_updates, n_gathers / n_updates, summed_bytes / n_updates
 
 
-def launch(*ranks_per_job):
-    """The reports of jobs that run at the same time."""
-    jobs = []
-    for port, n_ranks in enumerate(ranks_per_job, 29500):
-        torchrun = f"torch.distributed.run --nproc-per-node {n_ranks} --master-addr 127.0.0.1 --master-port {port}"
-        command = [sys.executable, "-m", *torchrun.split(), "-m", "benchmarks.ranks"]
-        jobs.append(subprocess.Popen(command, stdout=subprocess.PIPE))
-    outputs = [job.communicate()[0] for job in jobs]
-    assert not any(job.returncode for job in jobs)
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+def estimate(update):
+    [(collection, rest, n_exchanges, n_gathers, summed_bytes)] = run_all(parts_of_an_update, [(update,)])
+    mean = collection.mean()
+    deviation = np.diff(collection).std() / 2**0.5  # between neighbouring batches, so that learning's trend is left out
+    cells = []
+    for count in (64, 512):
+        slowest = mean + deviation * np.random.default_rng(0).standard_normal((10_000, count)).max(axis=1).mean()
+        gathered_bytes = n_gathers * max(distributed.GATHER_BYTES, count * distributed.SMALLEST_SLOT)
+        transfer = (2 * summed_bytes + gathered_bytes) / BYTES_PER_SECOND
+        exchanging = [n_exchanges * 2 * hops * SECONDS_PER_HOP + transfer for hops in (np.log2(count), count - 1)]
+        cells.append(", ".join(f"{(mean + rest) / (slowest + rest + seconds):.0%}" for seconds in exchanging))
+    measured = f"{n_exchanges:.1f}", f"{1000 * mean:.0f} ± {1000 * deviation:.0f} ms", f"{1000 * rest:.0f} ms"
+    return [f'"{update}"', *measured, *cells]
 
 
 def main():
-    from benchmarks.common import publish
-
-    turns = [(launch(1), launch(2), launch(1, 1)) for _ in range(3)]
-    alone, together, apart = np.array([[sum(job["rate"] for job in jobs) for jobs in turn] for turn in turns]).T
-    [one], [two], _ = turns[0]
-    n_updates = len(two["collection"])
-    n_exchanges, n_bytes = len(two["exchanges"]) / n_updates, sum(size for _, size in two["exchanges"]) / n_updates
+    (one, its_score), (two, their_score) = run_all(ours, [(1,), (2,)])
+    [peer] = run_all(ppo, [()])
     rows = [
-        [
-            name,
-            f"{np.median(rates):,.0f}",
-            f"{np.median(rates / alone):.2f}x",
-            ", ".join(f"{x:.2f}" for x in rates / alone),
-        ]
-        for name, rates in (("one rank", alone), ("two ranks", together), ("two unconnected jobs", apart))
+        ["n_processes=2", f"{two:,.0f}", "", f"{their_score:,.0f}"],
+        ["one process", f"{one:,.0f}", f"{two / one:.2f}x", f"{its_score:,.0f}"],
+        ["PPO on a SubprocVecEnv of two", f"{peer:,.0f}", f"{two / peer:.1f}x", ""],
     ]
-    publish("ranks", ["processes", "steps a second", "speed-up", "in each turn"], rows)
-    publish(
-        "exchanges",
-        ["exchanges per update", "sent per rank and update"],
-        [[f"{n_exchanges:.0f}", f"{n_bytes / 1000:.0f} kB"]],
-    )
-
-    collection = np.array(one["collection"])
-    mean, rest = collection.mean(), (one["total"] - collection.sum()) / len(collection)
-    deviation = np.diff(collection).std() / 2**0.5  # between neighbouring batches, so that learning's trend is left out
-    rows = []
-    for count in (8, 64, 512):
-        slowest = mean + deviation * np.random.default_rng(0).standard_normal((10_000, count)).max(axis=1).mean()
-        transfer = 2 * n_bytes / BYTES_PER_SECOND
-        exchange = [n_exchanges * 2 * hops * SECONDS_PER_HOP + transfer for hops in (np.log2(count), count - 1)]
-        cells = [f"{1000 * seconds:.0f} ms, {(mean + rest) / (slowest + rest + seconds):.0%}" for seconds in exchange]
-        rows.append(
-            [
-                count,
-                f"{1000 * mean:.0f} ± {1000 * deviation:.0f} ms",
-                f"{1000 * slowest:.0f} ms",
-                f"{1000 * rest:.0f} ms",
-                *cells,
-            ]
-        )
-    header = [
-        "ranks",
-        "collection (measured)",
-        "slowest rank",
-        "update (measured)",
-        "tree: exchange, efficiency",
-        "ring: exchange, efficiency",
-    ]
-    publish("ranks-estimate", header, rows)
-
-
-if __name__ == "__main__":
-    worker()
+    publish("ranks", ["", "steps a second", "two processes are faster by", "final return"], rows)
+    header = ["update", "exchanges", "collection", "the rest", "64 ranks: tree, ring", "512 ranks: tree, ring"]
+    publish("ranks-estimate", header, [estimate(update) for update in ("gradient", "adaptive")])

@@ -4,9 +4,10 @@ import atexit
 import io
 import os
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -78,6 +79,21 @@ class Ranks:
         yield
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that are started in this block do not interrupt a running one when they wake up.
+
+    Otherwise, with a rank on every core, gloo's thread interrupts the one whose lock it needs and then spins. That
+    makes an exchange five times slower.
+    """
+    with ExitStack() as afterwards:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # a sandbox may forbid it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                afterwards.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class TorchRanks(Ranks):
     """The processes that ``torchrun`` started, or those of a process group that the user set up."""
 
@@ -113,7 +129,8 @@ class TorchRanks(Ranks):
     def group(self) -> Any:
         """A process group of our own, so that closing it leaves the user's groups open."""
         if self._group is None:
-            self._group = dist.new_group(backend=self._backend)
+            with _starting_patient_threads():
+                self._group = dist.new_group(backend=self._backend)
         return self._group
 
     def sum(self, tensor: th.Tensor) -> th.Tensor:

@@ -71,6 +71,7 @@ from sb3_reinforce.options import (
 )
 from sb3_reinforce.policies import new_weights, numpy_sampler, reference
 from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
+from sb3_reinforce.policies.fast_tanh import fast_tanh
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.sampling import action_converter
@@ -283,7 +284,7 @@ class REINFORCE(OnPolicyAlgorithm):
                 if log_interval and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 if self._batch_is_on_policy():
-                    with self._threads_for_update():
+                    with self._threads_for_update(), fast_tanh(self.policy):
                         self.train()
             self._redraw_sde_noise()
             callback.on_training_end()

@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.diagnostics import gradient_statistics
-from tests.envs import ACTION_SPACES, IMAGE, OBSERVATION_SPACES, Masked, Noise, box
+from tests.envs import ACTION_SPACES, IMAGE, OBSERVATION_SPACES, Masked, Noise, Picks, box
 from tests.helpers import Hooks, sgd_model, shake, weights
 from tests.test_distributed import LOOPBACK, free_port
 
@@ -32,6 +32,13 @@ CASES = {
     "lstm natural": {**LSTM, **NATURAL},
     "natural": {"ent_coef": 0.1, **NATURAL},
     "williams": {"update": "williams", "action_space": box(2)},
+    "top": {"objective": "top", "n_episodes": 20, "ent_coef": 0.1, **LSTM},
+    "reference": {
+        "reference_policy": shake(REINFORCE("MlpLstmPolicy", Noise(), seed=0, device="cpu"), 0.1),
+        "kl_coef": 1.0,
+    },
+    "pointer": {"policy": "PointerPolicy", "env_class": lambda *_: Picks(4)},
+    "masked lstm": {**LSTM, "policy": "MaskableMlpLstmPolicy", "env_class": Masked},
     "sde": {"use_sde": True, "action_space": box(2)},
 }
 
@@ -63,6 +70,7 @@ def test_two_updates_are_the_cpus(case):
 @pytest.mark.parametrize(("source", "target"), [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
 def test_a_file_moves_between_devices_and_learns_on(source, target, tmp_path):
     model = REINFORCE("MlpPolicy", Noise(), n_steps=20, baseline="value", seed=0, device=source).learn(50)
+    model.reference_policy, model.kl_coef = model, 0.1
     model.save(tmp_path / "model")
     loaded = REINFORCE.load(tmp_path / "model", Noise(), device=target)
     assert loaded.policy.device.type == target

@@ -36,6 +36,28 @@ class Rows(Squares):
         return super().forward(observations)[:, None]
 
 
+class Chain(Squares):
+    def __init__(self, space):
+        super().__init__(space)
+        self.rest = nn.Sequential(nn.LayerNorm(5), nn.Sequential(nn.Linear(5, 5), nn.ReLU()))
+
+    def forward(self, observations):
+        return self.rest(self.layer(observations))
+
+
+class Residual(Chain):
+    def forward(self, observations):
+        features = self.layer(observations)
+        return features + self.rest(features)
+
+
+class Discards(Chain):
+    def forward(self, observations):
+        features = self.layer(observations)
+        self.rest(features)
+        return features
+
+
 class Normed(ActorCriticPolicy):
     """Known and unknown layers in turn."""
 
@@ -66,6 +88,11 @@ CASES = [
     ("MlpPolicy", box(3), box(2), {"policy_kwargs": {"activation_fn": nn.GELU}, "use_sde": True}),
     ("MaskableMlpPolicy", box(3), spaces.Discrete(4), {"policy_kwargs": {"features_extractor_class": Squares}}),
     ("MaskableMlpPolicy", box(3), spaces.Discrete(4), {"policy_kwargs": {"features_extractor_class": Rows}}),
+    *[
+        ("MlpPolicy", box(3), box(2), {"policy_kwargs": {"features_extractor_class": cls}})
+        for cls in (Chain, Residual, Discards)
+    ],
+    ("MlpPolicy", spaces.Discrete(3), box(2), {"policy_kwargs": {"features_extractor_class": Chain}}),
     (Normed, box(3), box(2), {}),
     (OwnBody, box(3), box(2), {}),
     ("MlpPolicy", box(3), box(2), {"use_sde": True}),

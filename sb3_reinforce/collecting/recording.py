@@ -8,7 +8,7 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import Observations, by_key
 from sb3_reinforce.returns import first_steps
 
-MIN_SLICE_BYTES = 256
+WIDE_ROW_BYTES = 256
 
 
 class Column:
@@ -21,21 +21,28 @@ class Column:
 
     def add(self, array: np.ndarray, rows: np.ndarray | None) -> None:
         array = array if rows is None else array.take(rows, axis=0)
-        self.data += (array if array.dtype is self.dtype else array.astype(self.dtype)).tobytes()
+        self.data += np.ascontiguousarray(array, self.dtype).data
 
     def finish(self, order: np.ndarray | None) -> np.ndarray:
         array = np.frombuffer(self.data, self.dtype).reshape(-1, *self.shape)
         self.data = bytearray()
         if order is None:
             return array
-        if array[0].nbytes <= MIN_SLICE_BYTES:
-            return array.take(order, axis=0)
-        # Wide rows, such as images, are sorted in place, a slice of their width at a time, so they are held only once.
-        matrix = array.reshape(len(array), -1).view(np.uint8)
-        width = max(MIN_SLICE_BYTES, matrix.shape[1] // 16)
-        for start in range(0, matrix.shape[1], width):
-            matrix[: len(order), start : start + width] = matrix[order, start : start + width]
-        return array[: len(order)]
+        return array.take(order, axis=0) if array[0].nbytes <= WIDE_ROW_BYTES else _taken_in_place(array, order)
+
+
+def _taken_in_place(array: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """``array[order]``, for rows such as images that must not be held twice. Each row is moved once."""
+    sources = [*order.tolist(), *np.setdiff1d(np.arange(len(array)), order).tolist()]
+    for start in range(len(order)):
+        if sources[start] == start:
+            continue
+        first, place = array[start].copy(), start
+        while (source := sources[place]) != start:  # follow one cycle of the permutation
+            array[place], sources[place] = array[source], place
+            place = source
+        array[place], sources[place] = first, place
+    return array[: len(order)]
 
 
 class DictColumn:

@@ -21,8 +21,8 @@ from sb3_reinforce.policies.memory import Memory, MemoryPolicy, Running, Steps
 from sb3_reinforce.policies.named import MASKABLE, is_stock, takes_masks
 from sb3_reinforce.policies.units import Units
 
-MAX_CHUNK_STEPS = 2048  # a small MLP's activations then stay in the CPU's cache
 MAX_CHUNK_NUMBERS = 2**22  # in a chunk's inputs and outputs together: 148 Atari frame stacks
+GPU_FACTOR = 4  # a GPU idles on chunks that small
 CHECKED_STEPS, CHECK_TOLERANCE = 32, 0.01
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -55,6 +55,7 @@ class Actor:
     """An SB3 policy whose action depends on the current observation alone."""
 
     recurrent = False
+    max_chunk_steps = 8192  # enough to hide the cost of torch's calls for a small MLP
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
@@ -64,7 +65,8 @@ class Actor:
         self.needs_masks = isinstance(policy, MASKABLE)
         n_inputs = sum(int(spaces.flatdim(space)) for space in by_key(policy.observation_space).values())
         self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step
-        self.chunk_steps = int(np.clip(MAX_CHUNK_NUMBERS // (n_inputs + self.n_outputs), 16, MAX_CHUNK_STEPS))
+        n_numbers = MAX_CHUNK_NUMBERS * (1 if self.device.type == "cpu" else GPU_FACTOR)
+        self.chunk_steps = int(np.clip(n_numbers // (n_inputs + self.n_outputs), 16, self.max_chunk_steps))
         self._first_observation: Observations | None = None
         self.uses_sde = isinstance(policy.action_dist, StateDependentNoiseDistribution)
         if self.uses_sde:
@@ -195,6 +197,7 @@ class MemoryActor(Actor):
     """A policy whose action depends on its episode so far. Whole episodes are replayed."""
 
     recurrent = True
+    max_chunk_steps = 2048  # an LSTM or a transformer keeps far more for each step
 
     def __init__(self, policy: Any) -> None:
         super().__init__(policy)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution, StateDependentNoiseDistribution
-from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
@@ -19,7 +20,7 @@ from sb3_reinforce.observations import Observations, flattener, n_rows
 from sb3_reinforce.policies.actors import Actor
 from sb3_reinforce.policies.named import is_stock
 from sb3_reinforce.policies.sampling import ACTION_RULES, FORBIDDEN, Sampler
-from sb3_reinforce.policies.stock import has_stock_wiring, is_exactly
+from sb3_reinforce.policies.stock import has_stock_wiring, is_exactly, unrolled
 from sb3_reinforce.threads import SMALL_PRODUCT, one_thread
 
 MAX_WEIGHTS = 1_000_000  # beyond this, arithmetic outweighs the cost of a call
@@ -68,13 +69,13 @@ def _only_flattens(policy: Any) -> bool:
 
 
 def _layers(policy: Any) -> list[tuple[Any, bool]]:
-    """What follows the extractor, each with whether it runs in NumPy."""
+    """What follows SB3's preprocessing and any mere flattening, each with whether it runs in NumPy."""
     body = policy.mlp_extractor
-    if not (is_exactly(body, MlpExtractor) and is_exactly(body.policy_net, nn.Sequential)):
-        return [(body.forward_actor, False), (policy.action_net, True)]
-    small = sum(module.weight.numel() for module in body.policy_net if _is_linear(module)) <= MAX_WEIGHTS
+    modules = [] if _only_flattens(policy) else unrolled(policy.pi_features_extractor)
+    modules += unrolled(body.policy_net) if is_exactly(body, MlpExtractor) else [body.forward_actor]
+    small = sum(module.weight.numel() for module in modules if _is_linear(module)) <= MAX_WEIGHTS
     layers, follows_linear = [], False
-    for module in body.policy_net:
+    for module in modules:
         is_linear = small and _is_linear(module)
         layers.append((module, is_linear or (follows_linear and is_exactly(module, *ACTIVATIONS))))
         follows_linear = is_linear
@@ -139,12 +140,14 @@ class Dense:
 
 
 def _through_torch(layers: list[Any], to_tensor: Callable[[Any], Any]) -> Callable[[Any], np.ndarray]:
+    no_grad = th.no_grad()
+
     def run(values: Any) -> np.ndarray:
-        with th.no_grad():
+        with no_grad:
             values = to_tensor(values)
             for layer in layers:
                 values = layer(values)
-        return values.cpu().numpy()
+        return values.numpy(force=values.requires_grad or not values.is_cpu)
 
     return run
 
@@ -154,25 +157,27 @@ class NumpySampler(Sampler):
     @one_thread()
     def __init__(self, actor: Actor, rng: np.random.Generator | None) -> None:
         policy, layers = actor.policy, _layers(actor.policy)
+        space, on_cpu = policy.observation_space, actor.device.type == "cpu"
         self.stages: list[Callable[[Any], np.ndarray]] = []
 
-        def extract_features(observations: Any) -> th.Tensor:
-            return BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
+        def preprocessed(observations: Observations) -> Any:
+            return preprocess_obs(actor.tensors(observations), space, policy.normalize_images)
 
         def from_numpy(values: np.ndarray) -> th.Tensor:
-            return th.from_numpy(np.array(values, np.float32, order="C")).to(actor.device)
+            tensor = th.from_numpy(np.array(values, np.float32, order="C"))
+            return tensor if on_cpu else tensor.to(actor.device)
 
-        if _only_flattens(policy):
-            self.stages.append(flattener(policy.observation_space, policy.normalize_images))
-        else:
-            layers.insert(0, (extract_features, False))
+        if _only_flattens(policy) or (isinstance(space, spaces.Box) and len(space.shape) == 1):
+            self.stages.append(flattener(space, policy.normalize_images))
+        elif layers[0][1]:
+            layers.insert(0, (nn.Identity(), False))
         for in_numpy, run in groupby(layers, key=lambda layer: layer[1]):
             modules = [module for module, _ in run]
             if in_numpy:
                 self.last = Dense(modules)
                 self.stages.append(self.last.run if all(known for _, known in layers) else self.last.run_on_last_axis)
             else:
-                self.stages.append(_through_torch(modules, from_numpy if self.stages else actor.tensors))
+                self.stages.append(_through_torch(modules, from_numpy if self.stages else preprocessed))
 
         distribution = policy.action_dist
         self.choose = ACTION_RULES[type(distribution)](distribution, rng).choose

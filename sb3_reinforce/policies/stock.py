@@ -1,6 +1,8 @@
 """Tells which parts of a policy are known to run as their libraries wrote them, so that a shortcut may replace them."""
 
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
@@ -29,6 +31,33 @@ def inherits(instance: Any, method: str, *classes: type) -> bool:
     """Whether its method of this name is that of one of these classes."""
     function = getattr(getattr(instance, method, None), "__func__", None)
     return any(function is getattr(cls, method) for cls in classes)
+
+
+def unrolled(module: nn.Module) -> list[nn.Module]:
+    """The layers that it applies one after another, if that is all that it does. Otherwise the module itself."""
+    if not is_exactly(module, type(module)) or not any(True for _ in module.children()):
+        return [module]
+    chain = list(module) if type(module) is nn.Sequential else _chain_of(module)
+    return [module] if chain is None else [layer for part in chain for layer in unrolled(part)]
+
+
+def _chain_of(module: Any) -> list[nn.Module] | None:
+    """Runs its ``forward`` on stand-ins, which support nothing but passing each layer's output to the next."""
+    chain: list[nn.Module] = []
+    values = [object()]
+
+    def call(layer: nn.Module, inputs: object) -> object:
+        if inputs is not values[-1]:
+            raise TypeError("This is not a chain.")
+        chain.append(layer)
+        values.append(object())
+        return values[-1]
+
+    stand_in = SimpleNamespace(**{name: partial(call, layer) for name, layer in module.named_children()})
+    with suppress(Exception):
+        if type(module).__call__ is nn.Module.__call__ and type(module).forward(stand_in, values[0]) is values[-1]:
+            return chain
+    return None
 
 
 def has_stock_wiring(policy: Any, *other_classes: type) -> bool:
