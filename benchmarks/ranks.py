@@ -18,10 +18,12 @@ N_STEPS, N_UPDATES = 4096, 16  # per rank, for the estimate
 BYTES_PER_SECOND, SECONDS_PER_HOP = 1.25e9, 100e-6
 
 
-def ours(n_processes):
+def ours(n_processes, batch):
     """Steps a second by the wall clock, from building the model until learn() has returned, and the final score."""
     start = time.perf_counter()
-    model = REINFORCE("MlpPolicy", ENV, seed=1000).learn(TOTAL, n_processes=n_processes)
+    model = REINFORCE("MlpPolicy", ENV, n_steps=batch and batch // n_processes, seed=1000).learn(
+        TOTAL, n_processes=n_processes
+    )
     return model.num_timesteps / (time.perf_counter() - start), np.mean([info["r"] for info in model.ep_info_buffer])
 
 
@@ -75,13 +77,11 @@ def estimate(update):
 
 
 def main():
-    (one, its_score), (two, their_score) = run_all(ours, [(1,), (2,)])
-    [peer] = run_all(ppo, [()])
-    rows = [
-        ["n_processes=2", f"{two:,.0f}", "", f"{their_score:,.0f}"],
-        ["one process", f"{one:,.0f}", f"{two / one:.2f}x", f"{its_score:,.0f}"],
-        ["PPO on a SubprocVecEnv of two", f"{peer:,.0f}", f"{two / peer:.1f}x", ""],
-    ]
-    publish("ranks", ["", "steps a second", "two processes are faster by", "final return"], rows)
+    [peer], rows = run_all(ppo, [()]), []
+    for name, batch in (("the default, 2,000 steps", None), ("8,000 steps", 8000)):
+        (one, its_score), (two, their_score) = run_all(ours, [(1, batch), (2, batch)])
+        scores = f"{its_score:,.0f}, {their_score:,.0f}"
+        rows.append([name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}x", f"{two / peer:.1f}x", scores])
+    publish("ranks", ["batch", "one process", "two", "speed-up", "times PPO", "final returns"], rows)
     header = ["update", "exchanges", "collection", "the rest", "64 ranks: tree, ring", "512 ranks: tree, ring"]
     publish("ranks-estimate", header, [estimate(update) for update in ("gradient", "adaptive")])

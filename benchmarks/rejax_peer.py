@@ -1,5 +1,8 @@
 """rejax's PPO, which JAX compiles together with gymnax's envs (benchmarks/requirements.txt)."""
 
+import os
+import time
+
 import numpy as np
 
 # The settings of rejax's configs/gymnax, where they are not its defaults.
@@ -30,6 +33,7 @@ MAX_STEPS = 1_000_000
 
 def compiled(env_id, **config):
     """The algorithm, and a function that takes a training state through a number of iterations."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # XLA would use every core
     import jax
     from rejax import PPO
 
@@ -49,7 +53,7 @@ def one_epoch(n_envs, n_minibatches):
     """Work for ``rates``: PPO with a single pass over each rollout."""
     config = dict(num_envs=n_envs, num_steps=128, num_epochs=1, num_minibatches=n_minibatches)
     algorithm, start, iterate = compiled("CartPole-v1", agent_kwargs={"activation": "tanh"}, **config)
-    states = [start(0)]
+    states = [iterate(start(0), 1)]
 
     def work():
         states[0] = iterate(states[0], 1)
@@ -58,24 +62,31 @@ def one_epoch(n_envs, n_minibatches):
     return work
 
 
-def iterations_to_solve(env_id, threshold, seeds):
-    """For each seed, the iterations until its last 20 training episodes average the threshold, or None."""
+def seconds_to_solve(env_id, threshold, seeds):
+    """For each seed, the seconds of training and the steps until its last 20 episodes average the threshold."""
+    algorithm, start, iterate = compiled(env_id, **CONFIGS[env_id])
     import jax
 
-    algorithm, start, iterate = compiled(env_id, **CONFIGS[env_id])
     rollout = jax.jit(lambda state: algorithm.collect_trajectories(state)[1])  # the very one that it trains on next
+    iterate(iterate(start(0), 1), 1)  # the first call changes the state's types, so it is compiled twice
 
-    def count(state):
-        running, returns = np.zeros(algorithm.num_envs), []
-        for number in range(MAX_STEPS // algorithm.iteration_size):
+    def run(state):
+        running, returns, seconds = np.zeros(algorithm.num_envs), [], 0.0
+        for number in range(1, MAX_STEPS // algorithm.iteration_size + 1):
             steps = rollout(state)
             for rewards, dones in zip(np.array(steps.reward), np.array(steps.done), strict=True):
                 running += rewards
                 returns += running[dones].tolist()
                 running[dones] = 0
+            began, state = time.perf_counter(), iterate(state, 1)
+            seconds += time.perf_counter() - began
             if len(returns) >= 20 and np.mean(returns[-20:]) >= threshold:
-                return number + 1
-            state = iterate(state, 1)
-        return None
+                return {"solved": True, "seconds": seconds, "steps": number * algorithm.iteration_size}
+        return {"solved": False}
 
-    return [count(start(seed)) for seed in seeds]
+    return [run(start(seed)) for seed in seeds]
+
+
+def start_up(env_id):
+    _, start, iterate = compiled(env_id, **CONFIGS[env_id])
+    iterate(start(0), 1)

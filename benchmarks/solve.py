@@ -1,11 +1,16 @@
 """Wall-clock time until the last 20 training episodes average the threshold."""
 
+import os
+import subprocess
+import sys
 import time
+from importlib.util import find_spec
 
 import numpy as np
 from matplotlib import pyplot as plt
 
-from benchmarks.common import curve, preset, publish, run_all, save_figure, train
+from benchmarks import rejax_peer
+from benchmarks.common import ROOT, curve, preset, publish, run_all, save_figure, train
 
 # The threshold, and the seconds after which a run has failed.
 TASKS = {"CartPole-v1": (475, 12), "Acrobot-v1": (-100, 8), "Pendulum-v1": (-200, 30)}
@@ -35,19 +40,44 @@ def race(env_id, entries):
     return results
 
 
-def table_rows(title, results):
-    ours = median(results["reinforce"][0])
-    for algo, (runs, limit) in results.items():
-        seconds, is_ours = median(runs), algo == "reinforce"
-        known = np.isfinite(seconds)
-        ratio = f"{seconds / ours:.1f}x" if known else f"over {limit / ours:.1f}x"
+def table_row(title, results):
+    """A peer's cell has its seconds, and how many times ours that is."""
+    runs, _ = results["reinforce"]
+    ours = median(runs)
+    cells = [title, f"{ours:.2f} ({sum(run['solved'] for run in runs)} of {len(runs)} seeds)"]
+    for runs, limit in (results[algo] for algo in ALGOS[1:]):
+        seconds = median(runs)
+        cells.append(
+            f"{'over ' if seconds > limit else ''}{min(seconds, limit):.1f} ({min(seconds, limit) / ours:.1f}x)"
+        )
+    return cells
+
+
+def seconds_in_a_new_interpreter(code):
+    """On one core; the median of three."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    found = []
+    for _ in range(3):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-W", "ignore", "-c", f"{code}; import os; os._exit(0)"], cwd=ROOT, check=True)
+        found.append(time.perf_counter() - start)
+    return np.median(found)
+
+
+def rows_beside_rejax(env_id, our_runs):
+    """A cold start adds the imports, building the model and its first update, in which JAX compiles."""
+    [its_runs] = run_all(rejax_peer.seconds_to_solve, [(env_id, TASKS[env_id][0], SEEDS)])
+    ours = f"import sb3_reinforce; sb3_reinforce.REINFORCE('MlpPolicy', {env_id!r}, n_steps=1).learn(1)"
+    theirs = f"from benchmarks import rejax_peer; rejax_peer.start_up({env_id!r})"
+    for name, runs, code in (("REINFORCE", our_runs, ours), ("rejax's PPO", its_runs, theirs)):
+        [start_up], solved = run_all(seconds_in_a_new_interpreter, [(code,)]), sum(run["solved"] for run in runs)
+        seconds = f"{median(runs):.2f}", f"{start_up + median(runs):.1f}"
         yield [
-            title if is_ours else "",
-            algo.upper(),
-            f"{seconds:.2f}" if known else f"over {limit:g}",
-            "" if is_ours else ratio,
-            f"{median(runs, 'steps'):,.0f}" if known else "",
-            f"{sum(run['solved'] for run in runs)} of {len(runs)} in {limit:g} s",
+            env_id if code is ours else "",
+            name,
+            *seconds,
+            f"{median(runs, 'steps'):,.0f}",
+            f"{solved} of {len(runs)}",
         ]
 
 
@@ -62,18 +92,21 @@ def plot(ax, env_id, results):
 
 
 def main():
-    rows = []
+    rows, compiled = [], []
     figure, axes = plt.subplots(1, len(TASKS), figsize=(12, 3.6), layout="constrained")
     for ax, (env_id, (threshold, _)) in zip(axes, TASKS.items(), strict=True):
         entries = {algo: preset(algo, env_id) for algo in ALGOS}
         results = race(env_id, entries)
-        rows += table_rows(f"{env_id} ({threshold})", results)
+        rows.append(table_row(f"{env_id} ({threshold})", results))
         plot(ax, env_id, results)
+        if env_id in rejax_peer.CONFIGS and find_spec("rejax"):
+            compiled += rows_beside_rejax(env_id, results["reinforce"][0])
         if wrapper := entries["reinforce"].get("env_wrapper"):  # which might help the peers as much
             wrapped = {algo: {**entry, "env_wrapper": wrapper} for algo, entry in entries.items()}
-            rows += table_rows("the same, with our wrapper for all", race(env_id, wrapped))
+            rows.append(table_row("the same, with our wrapper for all", race(env_id, wrapped)))
     axes[0].set_ylabel("mean of the last 20 returns")
     axes[0].legend()
     save_figure(figure, "solve")
-    header = ["env (threshold)", "algorithm", "seconds", "REINFORCE is sooner by", "steps", "solved"]
-    publish("solve", header, rows)
+    publish("solve", ["env (threshold)", *map(str.upper, ALGOS)], rows)
+    if compiled:
+        publish("solve-compiled", ["env", "algorithm", "warm", "from a cold start", "steps", "solved"], compiled)

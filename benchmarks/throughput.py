@@ -6,11 +6,13 @@ from importlib.util import find_spec
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from benchmarks import peers
+from benchmarks import peers, rejax_peer
 from benchmarks.common import preset, publish, run_all
 from benchmarks.envs import ATARI, Cheap
 from benchmarks.timing import learning, rates
@@ -49,9 +51,9 @@ def share_in_env(model):
     return sum(spent) / (time.perf_counter() - start)
 
 
-def a2c(env):
+def a2c(env, **options):
     """Long rollouts are A2C's fastest setting."""
-    return learning(A2C("MlpPolicy", env, n_steps=max(16, 2048 // env.num_envs), seed=0))
+    return learning(A2C("MlpPolicy", env, n_steps=max(16, 2048 // env.num_envs), seed=0, **options))
 
 
 def mlp(env_id, n_envs):
@@ -74,15 +76,36 @@ def mlp(env_id, n_envs):
     return {**found, "share": share_in_env(ours)}
 
 
+class Layers(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 64)
+        self.layers = th.nn.Sequential(th.nn.Linear(space.shape[0], 64), th.nn.LayerNorm(64), th.nn.ReLU())
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+class Arithmetic(Layers):
+    """Its forward does more than call its layers in turn, so all of it goes through torch."""
+
+    def forward(self, observations):
+        return self.layers[1](self.layers[0](observations)).relu()
+
+
+def own_network(**policy_kwargs):
+    ours = REINFORCE("MlpPolicy", "CartPole-v1", policy_kwargs=policy_kwargs, seed=0)
+    return rates({"REINFORCE": learning(ours), "A2C": a2c(make_vec_env("CartPole-v1"), policy_kwargs=policy_kwargs)})
+
+
 def native():
     def env():
         return GymnasiumVecEnv(gym.make_vec("CartPole-v1", 1024))
 
-    contestants = {f"A2C, {n} envs in a DummyVecEnv": a2c(make_vec_env("CartPole-v1", n)) for n in (64, 256, 1024)}
+    contestants = {"REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=1024, update="gradient", seed=0))}
+    if find_spec("rejax"):
+        contestants |= {f"rejax's PPO, one epoch of {n} minibatches": rejax_peer.one_epoch(1024, n) for n in (16, 64)}
     contestants["A2C through our adapter"] = a2c(env())
-    return rates(
-        {"REINFORCE": learning(REINFORCE("MlpPolicy", env(), n_steps=1024, update="gradient", seed=0)), **contestants}
-    )
+    return rates(contestants, turns=5)
 
 
 def masked():
@@ -100,16 +123,23 @@ def recurrent():
 
 def convolutional():
     env = partial(make_vec_env, partial(Cheap, ATARI, length=128), 8)
-    contestants = {f"A2C, n_steps={n}": learning(A2C("CnnPolicy", env(), n_steps=n, seed=0), 256) for n in (5, 32)}
-    return rates({"REINFORCE": learning(REINFORCE("CnnPolicy", env(), n_steps=128, seed=0)), **contestants})
+    peer = learning(A2C("CnnPolicy", env(), seed=0), 256)
+    return rates({"REINFORCE": learning(REINFORCE("CnnPolicy", env(), n_steps=128, seed=0)), "A2C": peer})
 
 
 OTHERS = {
+    "GELU layers, CartPole-v1, 1 env": partial(own_network, activation_fn=th.nn.GELU),
+    "an extractor of your own: Linear, LayerNorm, ReLU": partial(own_network, features_extractor_class=Layers),
+    "the same with arithmetic in its forward": partial(own_network, features_extractor_class=Arithmetic),
     "native vector CartPole-v1, 1,024 envs, with Adam": native,
     "masked MLP, routing, 8 envs": masked,
     "LSTM of 64, CartPole-v1, 8 envs": recurrent,
     "CNN, 4x84x84 images, 8 envs": convolutional,
 }
+
+
+def other(setting):
+    return OTHERS[setting]()
 
 
 def main():
@@ -140,11 +170,15 @@ def main():
     publish("throughput", header, rows)
 
     rows = []
-    for setting, measure in OTHERS.items():
-        [found] = run_all(measure, [()])
+    for setting, found in zip(OTHERS, run_all(other, [(setting,) for setting in OTHERS]), strict=True):
         ours = found.pop("REINFORCE")
         for number, (name, rate) in enumerate(found.items()):
             rows.append(
-                [*([setting, f"{ours:,.0f}"] if number == 0 else ["", ""]), name, f"{rate:,.0f}", f"{ours / rate:.1f}x"]
+                [
+                    *([setting, f"{ours:,.0f}"] if number == 0 else ["", ""]),
+                    name,
+                    f"{rate:,.0f}",
+                    f"{ours / rate:.{1 if ours > 2 * rate else 2}f}x",
+                ]
             )
     publish("throughput-other", ["setting", "REINFORCE", "peer", "its steps a second", "ratio"], rows)

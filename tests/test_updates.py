@@ -7,6 +7,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sb3_reinforce import REINFORCE, LinearPolicy
+from sb3_reinforce.updates import fisher
 from tests.enumeration import softmax
 from tests.envs import ACTION_SPACES, Bandit, Masked, Noise, Scripted, box
 from tests.helpers import flat, one_update, score_weights, shake
@@ -153,3 +154,19 @@ def test_ctrl_c_in_the_line_search_leaves_the_old_policy(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         model.learn(1)
     assert_array_equal(flat(model.actor.parameters), before)
+
+
+@pytest.mark.parametrize("action_space", [spaces.Discrete(3), box(2)], ids=str)
+def test_an_lstms_fisher_product_by_differences_is_that_of_autograd(action_space):
+    env = Noise(action_space=action_space, lengths=(3, 40))
+    model = shake(
+        REINFORCE("MlpLstmPolicy", env, 0.0, n_episodes=6, policy_kwargs={"lstm_hidden_size": 8}, seed=0), 0.2
+    )
+    episodes, before = model.learn(1).rollout_buffer.episodes, flat(model.policy.parameters())
+    vector = th.nn.functional.normalize(th.randn(model.actor.n_weights, device=model.device), dim=0)
+    found, exact = (
+        method(model.actor, episodes, np.arange(episodes.n_steps))(vector)
+        for method in (fisher._by_differences, fisher._by_autograd)
+    )
+    assert (found - exact).norm() < 0.002 * exact.norm()
+    assert (flat(model.policy.parameters()) == before).all()

@@ -1,29 +1,21 @@
 """The natural gradient: a step whose size is the KL divergence between the old policy and the new."""
 
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_reinforce import argument_checks as check
-from sb3_reinforce.distributed import Ranks
-from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import MAX_CHUNK_NUMBERS, Actor, Chunk
 from sb3_reinforce.policies.distributions import Factors, factors, kl_divergence
 from sb3_reinforce.policies.units import Coordinates
-from sb3_reinforce.policies.vectors import assign, flat_gradient, flatten, unflatten
+from sb3_reinforce.policies.vectors import assign, flatten, unflatten
 from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
+from sb3_reinforce.updates.fisher import Product, fisher_product
 
-Product = Callable[[th.Tensor], th.Tensor]
 Evaluation = tuple[Factors, th.Tensor, th.Tensor | float]  # a chunk's distributions, log-probabilities and entropies
-
-# torch's choice of attention kernel holds for the whole process, so threads must change and restore it in turn.
-_CHOOSING_KERNEL = threading.Lock()
 
 
 @dataclass
@@ -66,7 +58,8 @@ class NaturalUpdate(UpdateRule):
         fisher = fisher_product(actor, episodes, rows, ranks)
 
         def damped_fisher(vector: th.Tensor) -> th.Tensor:
-            product = fisher(coordinates.real_change(vector, parameters))
+            length = vector.norm()
+            product = length * fisher(coordinates.real_change(vector / length, parameters))
             return coordinates.standard_gradient(product, parameters) + self.damping * vector
 
         largest = gradient.abs().max().item()
@@ -104,33 +97,6 @@ class NaturalUpdate(UpdateRule):
             if parameter is getattr(actor.policy, "log_std", None):
                 part.clamp_(min=(np.log(self.min_std) + log_unit - parameter).clamp(max=0))
         return change
-
-
-def fisher_product(actor: Actor, episodes: Episodes, rows: np.ndarray, ranks: Ranks) -> Product:
-    """The function v -> F v, where F is the Hessian of the mean KL from the current policy over these rows."""
-    parameters = actor.parameters
-    (n_rows,) = ranks.total(len(rows))
-
-    @actor.with_gradients()
-    def kl_gradient(chunk: Chunk) -> th.Tensor:
-        with th.no_grad():
-            current = factors(actor.distribution(chunk))
-        with _CHOOSING_KERNEL, sdpa_kernel(SDPBackend.MATH):  # the other attention kernels have no second derivative
-            new = factors(actor.distribution(chunk))
-        divergence = chunk.unpadded(kl_divergence(current, new)).sum()
-        return flat_gradient(divergence / n_rows, parameters, create_graph=True)
-
-    # If the autograd graphs are small, they are built once. Otherwise each product rebuilds them, one at a time.
-    kept = list(map(kl_gradient, actor.chunks(episodes, rows))) if len(rows) <= 4 * actor.chunk_steps else None
-
-    @th.enable_grad()
-    def product(vector: th.Tensor) -> th.Tensor:
-        result = th.zeros_like(vector)
-        for gradient in map(kl_gradient, actor.chunks(episodes, rows)) if kept is None else kept:
-            result += flat_gradient(gradient @ vector, parameters, retain_graph=True)
-        return ranks.sum(result)
-
-    return product
 
 
 def conjugate_gradient(product: Product, target: th.Tensor, n_iterations: int) -> th.Tensor:
