@@ -120,6 +120,15 @@ class Options:
 
         return {name: value for name, value in vars(self).items() if is_plain(value)}
 
+    def check_same_objects_as(self, before: "Options") -> None:
+        """Under ``n_processes``, only plain values can follow a callback's changes to the other processes."""
+        for name in sorted(vars(self).keys() - self.plain_values().keys()):
+            if getattr(self, name) != getattr(before, name):
+                raise ValueError(
+                    f"A new {name} cannot reach the other processes during learn(n_processes=...). Assign it between "
+                    "two calls of learn()."
+                )
+
     def same_baseline_as(self, other: "Options") -> bool:
         if is_custom(self.baseline) or is_custom(other.baseline):
             return self.baseline is other.baseline and not self.baseline_kwargs

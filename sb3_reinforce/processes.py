@@ -1,11 +1,13 @@
 """Starts further processes on this machine, which join the calling one as ranks until a block ends."""
 
+import multiprocessing.forkserver
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -35,12 +37,12 @@ def helpers_running(work: Work, n_processes: int) -> Iterator[TorchRanks]:
         ) from error
 
     with TemporaryDirectory() as folder:
-        path = os.path.join(folder, "store")
-        store = dist.FileStore(path, n_processes)
+        Path(folder, "work").write_bytes(pickled)  # a pipe would block for ever if a process failed to start
+        store = dist.FileStore(os.path.join(folder, "store"), n_processes)
         # A fork starts at once, and needs no `if __name__ == "__main__"`. It is unsafe with CUDA or off Linux.
         method = "fork" if sys.platform == "linux" and not th.cuda.is_available() else "spawn"
         helpers = th.multiprocessing.start_processes(
-            _help, (pickled, path, n_processes), n_processes - 1, join=False, start_method=method
+            _help, (folder, n_processes), n_processes - 1, join=False, start_method=method
         )
         try:
             while store.add("started", 0) < n_processes - 1:
@@ -49,6 +51,8 @@ def helpers_running(work: Work, n_processes: int) -> Iterator[TorchRanks]:
                 yield ranks
             for process in helpers.processes:
                 process.join(SECONDS_TO_EXIT)
+        except KeyboardInterrupt as interrupt:
+            raise interrupt from None  # it has also ended the others, which is not worth showing
         except LostRankError:
             try:
                 while not helpers.join(grace_period=SECONDS_TO_EXIT):
@@ -62,15 +66,23 @@ def helpers_running(work: Work, n_processes: int) -> Iterator[TorchRanks]:
                 process.join()
 
 
-def _help(number: int, pickled: bytes, path: str, n_processes: int) -> None:
-    """Rank 0 takes Ctrl-C and shows the warnings. If it goes away, this process ends quietly at its next exchange."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _help(number: int, folder: str, n_processes: int) -> None:
+    """Rank 0 shows the warnings and Ctrl-C. If it goes away, this process ends quietly at its next exchange."""
+    # Ctrl-C ends this process even in a stuck env, unless the user has a handler, which is then rank 0's to run.
+    interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    signal.signal(signal.SIGINT, signal.SIG_DFL if interruptible else signal.SIG_IGN)
     warnings.simplefilter("ignore")
     th.set_num_threads(1)
-    work, store = cloudpickle.loads(pickled), dist.FileStore(path, n_processes)
+    # A SubprocVecEnv starts its workers through a server, and that of the parent is no use to a fork.
+    vars(multiprocessing.forkserver)["_forkserver"].__init__()
+    work = cloudpickle.loads(Path(folder, "work").read_bytes())
+    store = dist.FileStore(os.path.join(folder, "store"), n_processes)
     store.add("started", 1)
-    with suppress(LostRankError), _joined(store, number + 1, n_processes) as ranks:
-        work(ranks)
+    try:
+        with suppress(LostRankError), _joined(store, number + 1, n_processes) as ranks:
+            work(ranks)
+    except SystemExit as error:
+        raise RuntimeError("sys.exit() was called during training.") from error
 
 
 @contextmanager

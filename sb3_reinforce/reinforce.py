@@ -30,7 +30,7 @@ from sb3_reinforce import argument_checks as check
 from sb3_reinforce import scoring
 from sb3_reinforce.baselines import Baseline, ValueBaseline
 from sb3_reinforce.baselines.ranked import ranked_advantages
-from sb3_reinforce.collecting import masks, random_states
+from sb3_reinforce.collecting import masks, normalization, random_states
 from sb3_reinforce.collecting.aside import Aside
 from sb3_reinforce.collecting.best import best_so_far
 from sb3_reinforce.collecting.collector import Collector
@@ -528,9 +528,20 @@ class REINFORCE(OnPolicyAlgorithm):
         )
 
     def _gather_and_sync_options(self, item: Any) -> tuple[Any, ...]:
-        """Take on rank 0's options, and return every rank's item."""
+        """Take on rank 0's options, frozen weights and ``VecNormalize`` settings, and return every rank's item."""
+        if self._ranks.count == 1:
+            return (item,)
+        parameters, normalizer = list(self.policy.parameters()), self.get_vec_normalize_env()
+        settings = {name: getattr(normalizer, name) for name in normalization.SETTINGS} if normalizer else {}
         own = self.training_options.plain_values() | {"update": self.update}  # a schedule may have selected the rule
-        items, options = zip(*self._ranks.gather((item, own)), strict=True)
+        trainable = [parameter.requires_grad for parameter in parameters]
+        items, options, flags, settings_by_rank = zip(
+            *self._ranks.gather((item, own, trainable, settings)), strict=True
+        )
+        for parameter, flag in zip(parameters, flags[0], strict=True):
+            parameter.requires_grad_(flag)
+        if normalizer:
+            vars(normalizer).update(settings_by_rank[0])
         if options[self.rank] != options[0]:
             self.training_options = replace(self.training_options, **options[0])
         return items
@@ -639,6 +650,8 @@ class REINFORCE(OnPolicyAlgorithm):
         if self._policy is None:
             self._options = options
         else:
+            if self._ranks.count > 1 and not self.distributed:
+                options.check_same_objects_as(self._options)
             self._build_parts(self._policy, options)
 
     @property
@@ -811,7 +824,9 @@ class REINFORCE(OnPolicyAlgorithm):
                 self.policy.reset_noise()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_collector": None}
+        """A copy is a model on its own."""
+        alone = {"_ranks": Ranks(), "distributed": False, "_history": self._history.fitted_to(self.n_envs, 1)}
+        return {**vars(self), "_collector": None, **alone}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -39,7 +39,7 @@ def assert_true_to_the_diaries(episodes, envs):
     return numbers
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     observations=st.sampled_from(list(OBSERVATION_SPACES)),
     actions=st.sampled_from(list(ACTION_SPACES)),

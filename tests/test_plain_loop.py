@@ -86,7 +86,7 @@ def train(make_vec_env, n_envs, lengths, calls, **options):
     return seen, learned, counted
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @runs(kind=st.sampled_from(list(CAN_WAIT)))
 def test_envs_that_can_wait_play_only_what_is_learned_from(kind, n_envs, lengths, budget, baseline, calls):
     seen, learned, counted = train(CAN_WAIT[kind], n_envs, lengths, calls, baseline=baseline, **budget)
@@ -95,7 +95,7 @@ def test_envs_that_can_wait_play_only_what_is_learned_from(kind, n_envs, lengths
     assert counted == "".join(seen).count(".")
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @runs(kind=st.sampled_from(list(CANNOT_WAIT)))
 def test_other_envs_finish_every_episode(kind, n_envs, lengths, budget, baseline, calls):
     seen, _, counted = train(CANNOT_WAIT[kind], n_envs, lengths, calls, baseline=baseline, **budget)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from sb3_reinforce import REINFORCE, zoo
 from sb3_reinforce.distributed import TorchRanks
 from sb3_reinforce.zoo.cli import main
 from tests.envs import Bandit, Noise
-from tests.helpers import Hooks, weights
+from tests.helpers import Hooks, flat, weights
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +61,23 @@ def test_no_two_ranks_or_calls_get_the_same_random_numbers():
     assert model.get_vec_normalize_env().ret_rms.count == pytest.approx(12, abs=0.01)
 
 
+def test_what_is_set_on_the_first_process_holds_for_all():
+    def make_env():
+        return VecNormalize(make_vec_env(Noise))
+
+    def freeze(_):
+        model.policy.mlp_extractor.requires_grad_(False)
+        copies.append(deepcopy(model.policy))
+
+    model, copies = REINFORCE("MlpPolicy", make_env(), n_steps=5), []
+    model.env.training = False
+    model.learn(30, Hooks(rollout_end=freeze), n_processes=2, make_env=make_env)
+    assert model.env.obs_rms.count < 1
+    assert_array_equal(*(flat(each.mlp_extractor.parameters()) for each in (model.policy, copies[1])))
+    with pytest.raises(ValueError, match="A new reward_fn cannot reach"):
+        model.learn(30, Hooks(lambda _: setattr(model, "reward_fn", len)), n_processes=2, make_env=make_env)
+
+
 def test_a_plain_update_takes_four_exchanges(monkeypatch):
     counts, exchange = [], TorchRanks._exchange
     model = REINFORCE("MlpPolicy", "Pendulum-v1", n_steps=1, update="gradient")
@@ -92,10 +110,11 @@ def fails_on(rank, how=lambda: 1 / 0):
         (fails_on(0), ZeroDivisionError, "division"),
         (fails_on(2), th.multiprocessing.ProcessRaisedException, "ZeroDivisionError"),
         (fails_on(1, lambda: os.kill(os.getpid(), signal.SIGKILL)), Exception, "SIGKILL"),
+        (fails_on(1, sys.exit), Exception, "sys.exit"),
         (fails_on(0, lambda: signal.raise_signal(signal.SIGINT)), KeyboardInterrupt, None),
         (lambda: Noise() if dist.is_initialized() else Bandit(float), Exception, "must be like the model's"),
     ],
-    ids=["here", "there", "killed", "ctrl-c", "another env"],
+    ids=["here", "there", "killed", "exit", "ctrl-c", "another env"],
 )
 def test_a_failure_ends_all_and_shows_its_cause_once(make_env, error, message, capfd):
     model = REINFORCE("MlpPolicy", make_env(), n_steps=5)

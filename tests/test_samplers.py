@@ -58,6 +58,12 @@ class Discards(Chain):
         return features
 
 
+class Branches(Chain):
+    def forward(self, observations):
+        features = self.layer(observations)
+        return 5 * features if isinstance(features, th.Tensor) else features
+
+
 class Normed(ActorCriticPolicy):
     """Known and unknown layers in turn."""
 
@@ -90,7 +96,7 @@ CASES = [
     ("MaskableMlpPolicy", box(3), spaces.Discrete(4), {"policy_kwargs": {"features_extractor_class": Rows}}),
     *[
         ("MlpPolicy", box(3), box(2), {"policy_kwargs": {"features_extractor_class": cls}})
-        for cls in (Chain, Residual, Discards)
+        for cls in (Chain, Residual, Discards, Branches)
     ],
     ("MlpPolicy", spaces.Discrete(3), box(2), {"policy_kwargs": {"features_extractor_class": Chain}}),
     (Normed, box(3), box(2), {}),

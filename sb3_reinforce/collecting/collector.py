@@ -17,6 +17,7 @@ from sb3_reinforce.collecting.recording import Recording
 from sb3_reinforce.collecting.reset_watch import ResetWatch
 from sb3_reinforce.collecting.stepping import WaitingStepper, has_reliable_reset, make_stepper
 from sb3_reinforce.episodes import Episodes
+from sb3_reinforce.observations import take
 from sb3_reinforce.options import Options
 from sb3_reinforce.policies import numpy_sampler, reference
 from sb3_reinforce.policies.actors import Actor
@@ -148,6 +149,7 @@ class Collector:
 
     def _finish(self, recording: Recording, actor: Actor, options: Options) -> Episodes:
         episodes, truncated = recording.finish(by_group=self.shares_starts)
+        actor.real_observation = take(episodes.observations, [0])
         assert options.gamma is not None and not callable(options.kl_coef)
         episodes.gamma, episodes.estimator = options.gamma, options.estimator
         if options.reward_fn is not None:

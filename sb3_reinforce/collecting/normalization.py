@@ -7,6 +7,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.observations import by_key
 
+SETTINGS = "training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon"
+
 
 class NormalizerSnapshot:
     """The statistics as they stood before a batch, if the env has any."""

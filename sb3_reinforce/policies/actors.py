@@ -67,7 +67,7 @@ class Actor:
         self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step
         n_numbers = MAX_CHUNK_NUMBERS * (1 if self.device.type == "cpu" else GPU_FACTOR)
         self.chunk_steps = int(np.clip(n_numbers // (n_inputs + self.n_outputs), 16, self.max_chunk_steps))
-        self._first_observation: Observations | None = None
+        self.real_observation: Observations | None = None  # a batch of one that an env has given
         self.uses_sde = isinstance(policy.action_dist, StateDependentNoiseDistribution)
         if self.uses_sde:
             # By default SB3 treats the features as constants, so the gradient would miss their effect on sigma.
@@ -84,8 +84,6 @@ class Actor:
             raise ValueError(f"With an LSTM or use_sde, {owner.__name__} must override get_distribution() as well.")
 
     def tensors(self, observations: Observations) -> Any:
-        if self._first_observation is None:
-            self._first_observation = take(observations, [0])
         return map_arrays(self._tensor, observations)
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
@@ -164,7 +162,7 @@ class Actor:
     def critic_parameters(self) -> list[th.nn.Parameter]:
         """The parameters that affect the value but not the actions. Autograd finds them, in custom policies too."""
         # A custom network may fail on an input that its env never gives, so a real one is used if there has been any.
-        observation, space = self._first_observation, self.policy.observation_space
+        observation, space = self.real_observation, self.policy.observation_space
         if observation is None:
             observation = map_arrays(_placeholder_observation, getattr(space, "spaces", space))
         chunk = next(self.chunks(self._first_steps(observation)))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_reinforce.policies.numpy_sampler import is_small_mlp
 from sb3_reinforce.policies.stock import is_exactly
 
 MIN_NUMBERS = 2**14  # below this, the call costs more than it saves
@@ -31,10 +32,10 @@ def _tanh(inputs: th.Tensor) -> th.Tensor:
 
 
 @contextmanager
-def fast_tanh(policy: th.nn.Module) -> Iterator[None]:
-    """For an update on one thread. On more, torch's tanh would use them all."""
-    layers = [layer for layer in policy.modules() if type(layer) is th.nn.Tanh and is_exactly(layer, th.nn.Tanh)]
-    layers = layers if th.get_num_threads() == 1 else []
+def fast_tanh(policy: Any) -> Iterator[None]:
+    """For a stock MLP's update on one thread. On more, torch's tanh would use them all."""
+    applies = th.get_num_threads() == 1 and is_small_mlp(policy)
+    layers = [layer for layer in policy.mlp_extractor.modules() if is_exactly(layer, th.nn.Tanh)] if applies else []
     try:
         for layer in layers:
             vars(layer)["forward"] = _tanh

@@ -61,7 +61,7 @@ def _ends_plainly(policy: Any) -> bool:
 
 
 def _is_linear(module: Any) -> bool:
-    return is_exactly(module, nn.Linear) and module.bias is not None
+    return is_exactly(module, nn.Linear) and module.bias is not None and module.weight.dtype == th.float32
 
 
 def _only_flattens(policy: Any) -> bool:

@@ -53,9 +53,16 @@ def _chain_of(module: Any) -> list[nn.Module] | None:
         values.append(object())
         return values[-1]
 
-    stand_in = SimpleNamespace(**{name: partial(call, layer) for name, layer in module.named_children()})
+    calls = {name: partial(call, layer) for name, layer in module.named_children()}
     with suppress(Exception):
-        if type(module).__call__ is nn.Module.__call__ and type(module).forward(stand_in, values[0]) is values[-1]:
+        forward = type(module).forward
+        # Code that names anything but its layers might tell the stand-ins from the real things.
+        plain = set(forward.__code__.co_names) <= calls.keys() and not forward.__closure__
+        if (
+            plain
+            and inherits(module, "__call__", nn.Module)
+            and forward(SimpleNamespace(**calls), values[0]) is values[-1]
+        ):
             return chain
     return None
 
