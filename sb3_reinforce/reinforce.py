@@ -335,7 +335,7 @@ class REINFORCE(OnPolicyAlgorithm):
         summary = logs.update_summary(sums, episodes.returns, self.rollout_buffer.values.ravel())
         gradient, summaries = ranks.sum_and_gather(gradient, summary)
         norm = gradient.norm().item()
-        if not np.isfinite(norm + summaries[:, logs.MEAN_RETURN].sum()):
+        if not np.isfinite(norm + logs.mean_return(summaries)):
             raise ValueError(
                 "The gradient is not finite, so no update was made. Look for enormous rewards or observations, or "
                 "for a NaN from the policy, the baseline or a callback."
@@ -551,9 +551,8 @@ class REINFORCE(OnPolicyAlgorithm):
         if self._ranks.count > 1 and self.env is not None:
             self._gather_and_sync_options(None)
             normalizer = NormalizerSnapshot(self.env)
-            counters = {
-                name: getattr(self, name) for name in ("num_timesteps", "_n_updates", "_resuming", "best_episode")
-            }
+            names = "num_timesteps", "_n_updates", "_resuming", "best_episode"
+            counters = {name: getattr(self, name) for name in names}
             own = self.get_parameters(), self._training_state(), normalizer.before, counters
             parameters, state, statistics, counters = self._ranks.broadcast(own)
             vars(self).update(counters)
@@ -595,12 +594,7 @@ class REINFORCE(OnPolicyAlgorithm):
         with closing(env):
             check.that(outline(env) == wanted, "The env from make_env", f"like the model's, {wanted}", outline(env))
             env.seed(seed)
-            self.env, self._vec_normalize_env, self.verbose, self.tensorboard_log = (
-                env,
-                unwrap_vec_normalize(env),
-                0,
-                None,
-            )
+            self.env, self._vec_normalize_env = env, unwrap_vec_normalize(env)
             self._become(ranks)
             REINFORCE.learn(self, total_timesteps, reset_num_timesteps=reset, use_masking=self.use_masking)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import closing
 from copy import deepcopy
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_reinforce import REINFORCE, zoo
 from sb3_reinforce.distributed import TorchRanks
@@ -76,6 +77,15 @@ def test_what_is_set_on_the_first_process_holds_for_all():
     assert_array_equal(*(flat(each.mlp_extractor.parameters()) for each in (model.policy, copies[1])))
     with pytest.raises(ValueError, match="A new reward_fn cannot reach"):
         model.learn(30, Hooks(lambda _: setattr(model, "reward_fn", len)), n_processes=2, make_env=make_env)
+
+
+def test_further_processes_can_have_subprocess_envs():
+    def make_env():
+        return make_vec_env(Noise, vec_env_cls=SubprocVecEnv)
+
+    with closing(make_env()) as env:
+        model = REINFORCE("MlpPolicy", env, n_episodes=4).learn(1, n_processes=2, make_env=make_env)
+    assert len(model.ep_info_buffer) == 4
 
 
 def test_a_plain_update_takes_four_exchanges(monkeypatch):

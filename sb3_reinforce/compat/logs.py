@@ -11,8 +11,6 @@ from sb3_reinforce.distributed import moments, pooled_mean_and_std
 from sb3_reinforce.episodes import Census, Episodes
 from sb3_reinforce.loss import Loss
 
-MEAN_RETURN = 4  # its place in an update's summary
-
 
 class RolloutSummary(NamedTuple):
     census: Census
@@ -47,6 +45,12 @@ def update_summary(sums: Sequence[float], returns: np.ndarray, predictions: np.n
     """``sums`` are those that come with the loss's gradient."""
     with np.errstate(all="ignore"):  # returns that are not finite get an error of their own
         return [*sums, *moments(returns), *moments(returns - predictions)]
+
+
+def mean_return(summaries: np.ndarray) -> float:
+    _, of_returns, _ = np.hsplit(summaries, 3)
+    with np.errstate(all="ignore"):
+        return pooled_mean_and_std(of_returns)[0]
 
 
 def record_update(

@@ -71,7 +71,7 @@ def _only_flattens(policy: Any) -> bool:
 def _layers(policy: Any) -> list[tuple[Any, bool]]:
     """What follows SB3's preprocessing and any mere flattening, each with whether it runs in NumPy."""
     body = policy.mlp_extractor
-    modules = [] if _only_flattens(policy) else unrolled(policy.pi_features_extractor)
+    modules: list[Any] = [] if _only_flattens(policy) else unrolled(policy.pi_features_extractor)
     modules += unrolled(body.policy_net) if is_exactly(body, MlpExtractor) else [body.forward_actor]
     small = sum(module.weight.numel() for module in modules if _is_linear(module)) <= MAX_WEIGHTS
     layers, follows_linear = [], False
