@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 
 
-def flat_gradient(output: th.Tensor, parameters: list[th.nn.Parameter], **options: Any) -> th.Tensor:
+def flat_gradient(output: Any, parameters: list[th.nn.Parameter], **options: Any) -> th.Tensor:
     if not parameters:  # all are frozen
         return th.zeros(0)
     return flatten(th.autograd.grad(output, parameters, materialize_grads=True, **options))
