@@ -10,7 +10,7 @@ from benchmarks.timing import rates
 from examples.formulas import MAX_LENGTH, NAMES, Formulas, X, evaluate, fit
 from sb3_reinforce import REINFORCE
 
-# Each is fitted to 20 random points of its interval (Uy et al. 2011).
+# Each is fitted to 20 random points of its interval, as in the benchmarks of dso-org/deep-symbolic-optimization.
 PROBLEMS = {
     1: (lambda x: x**3 + x**2 + x, -1, 1),
     2: (lambda x: x**4 + x**3 + x**2 + x, -1, 1),

@@ -24,7 +24,7 @@ def is_unfinished(tokens):
 
 
 class Formulas(SequenceEnv):
-    """The grammar and the observations are those of Petersen et al. (2021)."""
+    """As in deep symbolic regression, no sine or cosine is inside another, and no exp and log undo each other."""
 
     def __init__(self, n_envs=500):
         super().__init__(len(NAMES), MAX_LENGTH, n_envs=n_envs)

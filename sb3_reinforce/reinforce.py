@@ -629,8 +629,8 @@ class REINFORCE(OnPolicyAlgorithm):
     @property
     def current_options(self) -> Options:
         """The options for a batch that is played now, with ``gamma`` and ``kl_coef`` as numbers."""
-        if self.reward_fn is scoring.unsaved:
-            scoring.unsaved()
+        if isinstance(self.reward_fn, scoring.Unsaved):
+            self.reward_fn()  # which raises
         kl_coef = FloatSchedule(self.kl_coef)(self._current_progress_remaining)
         return replace(self.training_options, gamma=self.gamma, kl_coef=kl_coef)
 
@@ -709,8 +709,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self._critic = (self._critic or ValueBaseline()) if needs_critic else None
         if is_custom(options.baseline):  # the fitted instance is stored, so that save() pickles what it has learned
             options = replace(options, baseline=baseline, baseline_kwargs=None)
-        old, new = self._options.reward_fn, options.reward_fn
-        if old != new and not (old is scoring.unsaved and new is not None):
+        if not scoring.is_same(self._options.reward_fn, options.reward_fn):
             self.best_episode = None  # its total is of other rewards
         self._policy, self._options, self.actor, self.fitted_baseline = policy, options, actor, baseline
         self._bind_baselines()

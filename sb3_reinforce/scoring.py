@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,28 @@ from sb3_reinforce.observations import map_arrays
 RewardFunction = Callable[[Episodes], Any]
 
 
-def unsaved(episodes: Episodes | None = None) -> None:
+@dataclass(frozen=True)
+class Unsaved:
     """Stands for the ``reward_fn`` of a loaded model until it is given one."""
-    raise ValueError(
-        "This model was trained with a reward_fn, which is not saved. Pass it to load(..., reward_fn=...) or assign "
-        "model.reward_fn. To go on with the env's rewards alone, give None."
-    )
+
+    name: str
+
+    def __call__(self, episodes: Episodes | None = None) -> None:
+        raise ValueError(
+            f"This model was trained with a reward_fn, which is not saved ({self.name}). Pass it to "
+            "load(..., reward_fn=...) or assign model.reward_fn. To go on with the env's rewards alone, give None."
+        )
+
+
+def name_of(reward_fn: RewardFunction) -> str:
+    if isinstance(reward_fn, Unsaved):
+        return reward_fn.name
+    return getattr(reward_fn, "__qualname__", type(reward_fn).__qualname__)
+
+
+def is_same(old: RewardFunction | None, new: RewardFunction | None) -> bool:
+    """Whether totals under the two can be compared. A function that was not saved is known by its name."""
+    return old == new or (isinstance(old, Unsaved) and new is not None and old.name == name_of(new))
 
 
 def scored(episodes: Episodes, reward_fn: RewardFunction, env_actions: np.ndarray) -> Episodes:

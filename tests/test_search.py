@@ -114,6 +114,7 @@ def test_a_scorer_is_not_saved_and_a_loaded_model_asks_for_it():
             use(REINFORCE.load(file, PaysItsActions()))
 
     assert REINFORCE.load(file, PaysItsActions(), reward_fn=None).best_episode is None
+    assert REINFORCE.load(file, PaysItsActions(), reward_fn=len).best_episode is None
     loaded.reward_fn = score
     models = model, loaded, REINFORCE.load(file, PaysItsActions(), reward_fn=score)
     for each in models:

@@ -55,8 +55,8 @@ def write(location: Location, checkpoint: Checkpoint, gamma: float) -> None:
     """Other algorithms need a number for ``gamma``, so they get this one where ours is left open."""
     # NumPy's scalars become Python's, so that they are saved as JSON and not pickled.
     data = {name: item.item() if isinstance(item, np.generic) else item for name, item in checkpoint.settings.items()}
-    if "reward_fn" in data:  # it may hold a large model, a server's connection or a key, so only its use is noted
-        data["reward_fn"] = data["reward_fn"] is not None
+    if data.get("reward_fn") is not None:  # it may hold a large model, a connection or a key, so its name must do
+        data["reward_fn"] = scoring.name_of(data["reward_fn"])
     if data.get("reference_policy") is not None:
         data["reference_policy"] = reference.frozen_copy(data["reference_policy"], "cpu")
     options = json.loads(data_to_json({name: data.pop(name) for name in list(data) if name in KEPT_APART}))
@@ -153,7 +153,9 @@ def read(
     if manifest:
         state = migrations.upgrade_state(tensors(STATE), manifest["format_version"])
         parameters["policy.optimizer"][OUR_OPTIMIZER] = state.pop("optimizer")
-        options = manifest["options"] | {"reward_fn": scoring.unsaved if manifest["options"].get("reward_fn") else None}
+        options = manifest["options"]
+        if options.get("reward_fn"):
+            options["reward_fn"] = scoring.Unsaved(options["reward_fn"])
         settings = {} if skip_settings else _decode(data | options, custom_objects)
         return Checkpoint(settings, parameters, variables, state)
     if not skip_settings and not any(name.startswith("value_net.") for name in parameters["policy"]):

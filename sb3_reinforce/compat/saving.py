@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_reinforce import scoring
 from sb3_reinforce.compat import keywords
 from sb3_reinforce.options import overridden, without_optimizer
 from sb3_reinforce.policies.pointer import PointerPolicy
@@ -51,7 +52,7 @@ def settings_after_load(saved: Mapping[str, Any], changes: Mapping[str, Any]) ->
         own.update(_stats_window_size=own.pop("stats_window_size"), ep_info_buffer=None)
     if not own.get("policy_kwargs"):
         own.pop("policy_kwargs", None)
-    if (own.get("reward_fn", saved["reward_fn"]) is None) != (saved["reward_fn"] is None):
+    if not scoring.is_same(saved["reward_fn"], own.get("reward_fn", saved["reward_fn"])):
         own["best_episode"] = None  # its total is of other rewards
     return overridden(saved, own)
 

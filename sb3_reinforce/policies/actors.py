@@ -22,7 +22,6 @@ from sb3_reinforce.policies.named import MASKABLE, is_stock, takes_masks
 from sb3_reinforce.policies.units import Units
 
 MAX_CHUNK_NUMBERS = 2**22  # in a chunk's inputs and outputs together: 148 Atari frame stacks
-GPU_FACTOR = 4  # a GPU idles on chunks that small
 CHECKED_STEPS, CHECK_TOLERANCE = 32, 0.01
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -65,8 +64,7 @@ class Actor:
         self.needs_masks = isinstance(policy, MASKABLE)
         n_inputs = sum(int(spaces.flatdim(space)) for space in by_key(policy.observation_space).values())
         self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step
-        n_numbers = MAX_CHUNK_NUMBERS * (1 if self.device.type == "cpu" else GPU_FACTOR)
-        self.chunk_steps = int(np.clip(n_numbers // (n_inputs + self.n_outputs), 16, self.max_chunk_steps))
+        self.chunk_steps = int(np.clip(MAX_CHUNK_NUMBERS // (n_inputs + self.n_outputs), 16, self.max_chunk_steps))
         self.real_observation: Observations | None = None  # a batch of one that an env has given
         self.uses_sde = isinstance(policy.action_dist, StateDependentNoiseDistribution)
         if self.uses_sde:

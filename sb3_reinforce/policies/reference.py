@@ -31,6 +31,8 @@ def frozen_copy(model_or_policy: Any, device: th.device | str) -> Any:
     distributions.release_graph(policy.action_dist)
     copy = deepcopy(policy, {id(policy.optimizer): None}).to(device).requires_grad_(False)
     copy.zero_grad()
+    last_results = vars(copy.action_dist)  # such as gSDE's noise, which to() does not reach
+    last_results |= {name: value.to(device) for name, value in last_results.items() if isinstance(value, th.Tensor)}
     copy.set_training_mode(False)
     return copy
 
