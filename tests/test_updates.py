@@ -170,3 +170,15 @@ def test_an_lstms_fisher_product_by_differences_is_that_of_autograd(action_space
     )
     assert (found - exact).norm() < 0.002 * exact.norm()
     assert (flat(model.policy.parameters()) == before).all()
+
+
+def test_a_natural_step_for_another_family_of_distributions():
+    class Laplacian(LinearPolicy):
+        def _get_action_dist_from_latent(self, latent):
+            own = type("Own", (type(self.action_dist),), {})(1)
+            own.distribution = th.distributions.Laplace(self.action_net(latent), self.log_std.exp())
+            return own
+
+    env = Bandit(lambda action: -abs(action[0] - 0.5), box(1, bound=9))
+    model = REINFORCE(Laplacian, env, n_episodes=50, seed=0).learn(750)
+    assert model.predict(env.observation, deterministic=True)[0] == pytest.approx(0.5, abs=0.15)

@@ -12,11 +12,11 @@ from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.policies.actors import Actor, Chunk
 from sb3_reinforce.policies.distributions import factors, kl_divergence
-from sb3_reinforce.policies.sampling import ACTION_RULES
 from sb3_reinforce.policies.vectors import assign, flat_gradient, flatten
 
 Product = Callable[[th.Tensor], th.Tensor]
 
+KNOWN_FAMILIES = th.distributions.Normal, th.distributions.Bernoulli, th.distributions.Categorical
 NUDGE = 0.02  # far above float32's rounding, and small enough for the network to be nearly linear
 # torch's choice of attention kernel holds for the whole process, so threads must change and restore it in turn.
 _CHOOSING_KERNEL = threading.Lock()
@@ -25,15 +25,18 @@ _CHOOSING_KERNEL = threading.Lock()
 def fisher_product(actor: Actor, episodes: Episodes, rows: np.ndarray, ranks: Ranks) -> Product:
     """The function v -> F v, for changes v that have a length of 1 in the coordinates of the step."""
     (n_rows,) = ranks.total(len(rows))
-    method = _by_autograd if _suits_autograd(actor) else _by_differences
+    method = _by_autograd if _suits_autograd(actor, episodes, rows) else _by_differences
     summed = method(actor, episodes, rows)
     return lambda vector: ranks.sum(summed(vector)) / n_rows
 
 
-def _suits_autograd(actor: Actor) -> bool:
+@th.no_grad()
+def _suits_autograd(actor: Actor, episodes: Episodes, rows: np.ndarray) -> bool:
     """torch takes an LSTM's second derivatives one step at a time, which is many times slower than two first ones."""
-    has_lstm = any(isinstance(module, th.nn.LSTM) for module in actor.policy.modules())
-    return type(actor.policy.action_dist) in ACTION_RULES and not has_lstm
+    if any(isinstance(module, th.nn.LSTM) for module in actor.policy.modules()):
+        return False
+    found = [factor for chunk in actor.chunks(episodes, rows[:1]) for factor in factors(actor.distribution(chunk))]
+    return all(isinstance(factor, KNOWN_FAMILIES) for factor in found)
 
 
 def _curvatures(factor: Any) -> list[tuple[th.Tensor, th.Tensor]]:
