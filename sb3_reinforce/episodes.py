@@ -102,7 +102,7 @@ class Episodes:
         """The number of steps in all episodes."""
         return len(self.rewards)
 
-    @cached_property
+    @property
     def census(self) -> Census:
         return self.of_all_ranks or Census(self.n_episodes, self.n_steps, np.flatnonzero(np.bincount(self.lengths)))
 

@@ -80,9 +80,8 @@ class Ranking(ABC):
         if group_size:
             weights, advantages = (part.ravel() for part in self(own.reshape(-1, group_size)))
         else:
-            each = ranks.gather(own)
-            first = sum(map(len, each[: ranks.index]))
-            weights, advantages = (part[first : first + len(own)] for part in self(np.concatenate(each)))
+            first, of_all = episodes.census.first_episode, np.concatenate(ranks.gather(own))
+            weights, advantages = (part[first : first + len(own)] for part in self(of_all))
         return episodes.per_step(weights), episodes.per_step(advantages)
 
 

@@ -71,7 +71,7 @@ from sb3_reinforce.options import (
 )
 from sb3_reinforce.policies import new_weights, numpy_sampler, reference
 from sb3_reinforce.policies.actors import Actor, make_actor, uncompiled
-from sb3_reinforce.policies.fast_tanh import fast_tanh
+from sb3_reinforce.policies.fast_tanh import tanh_replacements
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.policies.running_statistics import updating_running_statistics
 from sb3_reinforce.policies.sampling import action_converter
@@ -284,7 +284,7 @@ class REINFORCE(OnPolicyAlgorithm):
                 if log_interval and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 if self._batch_is_on_policy():
-                    with self._threads_for_update(), fast_tanh(self.policy):
+                    with self._threads_for_update(), Replaced(*tanh_replacements(self.policy)):
                         self.train()
             self._redraw_sde_noise()
             callback.on_training_end()
@@ -468,7 +468,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self.num_timesteps = start + n_steps
         if episodes is None or not all(report.played for report in reports):
             return None
-        episodes.census = episodes.of_all_ranks = Census.pooled([each.census for each in summaries], ranks.index)
+        episodes.of_all_ranks = Census.pooled([each.census for each in summaries], ranks.index)
         if self.update == "adaptive" and not self._experience.reward_horizon:
             # No earlier batch has shown how late the rewards come, so the first must do that for itself.
             gamma = self.training_options.discount(self.update, self._experience.after(episodes, ranks))

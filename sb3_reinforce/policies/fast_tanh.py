@@ -1,7 +1,5 @@
 """NumPy's tanh in place of torch's, which on some processors is seven times slower, and then a sixth of a large run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,15 +29,8 @@ def _tanh(inputs: th.Tensor) -> th.Tensor:
     return _Tanh.apply(inputs) if worthwhile else inputs.tanh()
 
 
-@contextmanager
-def fast_tanh(policy: Any) -> Iterator[None]:
-    """For a stock MLP's update on one thread. On more, torch's tanh would use them all."""
-    applies = th.get_num_threads() == 1 and is_small_mlp(policy)
-    layers = [layer for layer in policy.mlp_extractor.modules() if is_exactly(layer, th.nn.Tanh)] if applies else []
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = _tanh
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+def tanh_replacements(policy: Any) -> list[tuple[Any, str, Any]]:
+    """As (layer, name, value), for a stock MLP's update on one thread. On more, torch's tanh would use them all."""
+    if th.get_num_threads() > 1 or not is_small_mlp(policy):
+        return []
+    return [(layer, "forward", _tanh) for layer in policy.mlp_extractor.modules() if is_exactly(layer, th.nn.Tanh)]
