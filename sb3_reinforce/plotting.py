@@ -13,7 +13,6 @@ try:
     import pandas as pd
     from matplotlib import pyplot as plt
     from matplotlib.axes import Axes
-    from scipy import stats
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install sb3-reinforce with its [plot] extra.", name=error.name) from error
 from stable_baselines3.common.monitor import load_results
@@ -27,7 +26,7 @@ def plot_learning_curves(
     window: int = 20,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the mean training return over seeds, with its 95% interval.
+    """Draw the mean training return over seeds, in a band from the lowest seed to the highest.
 
     :param runs: For each label, one or more folders. Every folder in or below them that holds ``Monitor`` files
         is one seed, so ``logs/reinforce/CartPole-v1_1`` of the Zoo works.
@@ -60,17 +59,15 @@ def _read(folder: Path, x: str, window: int) -> Curve:
 
 
 def plot_curves(curves: Mapping[str, Sequence[Curve]], xlabel: str, ylabel: str, ax: Axes | None = None) -> Axes:
-    """Draw the mean of each label's (x, y) curves with its 95% Student-t interval, where all of them have data."""
+    """Draw the mean of each label's (x, y) curves in a band from the lowest to the highest, where all have data."""
     ax = ax or plt.subplots(layout="constrained")[1]
     lines = []
     for seeds in curves.values():
         grid = np.linspace(max(x[0] for x, _ in seeds), min(x[-1] for x, _ in seeds), 300)
         values = np.array([np.interp(grid, x, y) for x, y in seeds])
-        mean = values.mean(axis=0)
-        lines += ax.plot(grid, mean)
+        lines += ax.plot(grid, values.mean(axis=0))
         if len(seeds) > 1:
-            margin = stats.t.ppf(0.975, len(seeds) - 1) * values.std(axis=0, ddof=1) / len(seeds) ** 0.5
-            ax.fill_between(grid, mean - margin, mean + margin, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+            ax.fill_between(grid, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2, linewidth=0)
     ax.set(xlabel=xlabel, ylabel=ylabel)
     _legend(ax, lines, list(curves))
     return ax

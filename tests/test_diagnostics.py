@@ -139,7 +139,7 @@ def test_learning_curves_from_monitor_files(tmp_path):
     ax = plot_learning_curves({"_costs $5 or $\\x": tmp_path, "one": [tmp_path / "run_0"]})
     ax.figure.canvas.draw()
     assert_allclose(ax.lines[0].get_ydata(), 3)
-    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(3 + 4.303 * np.sqrt(7 / 3), 1e-3)
+    assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {1, 6}
     assert len(ax.get_legend().get_texts()) == 2
     plt.close()
     with pytest.raises(ValueError, match="needs Monitor files"):
