@@ -1,51 +1,56 @@
-"""The continuous-control presets, beside the Zoo's PPO at the same CPU time."""
+"""The locomotion preset on MuJoCo, beside the Zoo's TRPO and PPO at the same CPU time."""
+
+from math import ceil
 
 import numpy as np
 from matplotlib import pyplot as plt
 
-from benchmarks.common import curve, preset, publish, run_all, save_figure, score, spread, train
+from benchmarks.common import curve, preset, publish, run_all, save_figure, score, train
 from sb3_reinforce.plotting import plot_curves
 
+ENVS = ["Ant-v5", "Walker2d-v5", "Hopper-v5", "Swimmer-v5", "HalfCheetah-v5"]  # the slowest first, to fill the cores
 SEEDS = range(1000, 1003)  # tuning used seeds below 100
-TARGETS = {
-    "Hopper-v5": 1600,
-    "HalfCheetah-v5": 1800,
-    "Walker2d-v5": 950,
-    "Swimmer-v5": 105,
-    "InvertedDoublePendulum-v5": 2200,
-    "LunarLander-v3": 200,
-    "InvertedPendulum-v5": 950,
-    "MountainCarContinuous-v0": 90,
-}
+PEERS, PEER_SEEDS = ["trpo", "ppo"], SEEDS[:1]
 
 
-def train_seeds(env_id, entry, seeds=SEEDS):
-    return run_all(train, [("reinforce", env_id, entry, seed) for seed in seeds])
+def run_envs(algo, seeds, seconds=None):
+    """For each env, its runs on these seeds."""
+    cases = [
+        (algo, env_id, preset(algo, env_id), seed, seconds[env_id] if seconds else np.inf)
+        for env_id in ENVS
+        for seed in seeds
+    ]
+    runs = iter(run_all(train, cases))
+    return {env_id: [next(runs) for _ in seeds] for env_id in ENVS}
+
+
+def mean(runs, name):
+    return np.mean([run[name] for run in runs])
+
+
+def peer_cell(runs):
+    """A peer is still improving when its time is up, so it is scored on its last 20 episodes, and not 100."""
+    return f"{np.mean([score(run, 20) for run in runs]):,.0f} ({mean(runs, 'steps') / 1000:,.0f}k steps)"
+
+
+def plot(results):
+    figure, axes = plt.subplots(2, len(ENVS), figsize=(15, 6), sharey="col", layout="constrained")
+    for column, env_id in zip(axes.T, ENVS, strict=True):
+        for index, (ax, unit) in enumerate(zip(column, ["CPU seconds", "steps"], strict=True)):
+            curves = {algo.upper(): [curve(run, index) for run in runs[env_id]] for algo, runs in results.items()}
+            plot_curves(curves, unit, "mean of the last 20 returns" if env_id == ENVS[0] else "", ax)
+        column[0].set_title(env_id)
+    save_figure(figure, "control")
 
 
 def main():
+    ours = run_envs("reinforce", SEEDS)
+    seconds = {env_id: ceil(mean(runs, "seconds")) for env_id, runs in ours.items()}
+    peers = {algo: run_envs(algo, PEER_SEEDS, seconds) for algo in PEERS}
     rows = []
-    figure, axes = plt.subplots(2, 4, figsize=(14, 6.4), layout="constrained")
-    for ax, (env_id, target) in zip(axes.flat, TARGETS.items(), strict=True):
-        ours = train_seeds(env_id, preset("reinforce", env_id))
-        entry = preset("ppo", env_id)
-        ppo = run_all(
-            train, [("ppo", env_id, entry, seed, run["seconds"]) for seed, run in zip(SEEDS, ours, strict=True)]
-        )
-        rows.append(
-            [
-                env_id,
-                f"{target:,}",
-                spread([score(run) for run in ours]),
-                spread([score(run) for run in ppo]),
-                spread([score(run, 10) for run in ppo]),
-                f"{np.mean([run['seconds'] for run in ours]):.0f}",
-                " / ".join(f"{np.mean([run['steps'] for run in runs]) / 1000:,.0f}k" for runs in (ours, ppo)),
-            ]
-        )
-        plot_curves({"REINFORCE": list(map(curve, ours)), "PPO": list(map(curve, ppo))}, "CPU seconds", "return", ax)
-        ax.axhline(target, color="grey", linestyle="--")
-        ax.set_title(env_id)
-    save_figure(figure, "control")
-    header = ["env", "target", "REINFORCE", "PPO", "PPO's last 10", "CPU seconds", "steps, ours / PPO's"]
-    publish("control", header, rows)
+    for env_id, runs in ours.items():
+        scores = [score(run) for run in runs]
+        peer_cells = [peer_cell(peers[algo][env_id]) for algo in PEERS]
+        rows.append([env_id, f"{np.mean(scores):,.0f}", f"{min(scores):,.0f}", seconds[env_id], *peer_cells])
+    publish("control", ["env", "REINFORCE", "its worst seed", "CPU seconds", *map(str.upper, PEERS)], rows)
+    plot({"reinforce": ours, **peers})

@@ -40,6 +40,7 @@ class Options:
     bootstrap_truncated: bool
     max_episode_steps: int
     ent_coef: float | Schedule
+    action_std: float | Schedule | None
     max_grad_norm: float | None
     reward_fn: RewardFunction | None
     objective: str
@@ -63,6 +64,8 @@ class Options:
         check.flag("bootstrap_truncated", self.bootstrap_truncated)
         check.count("max_episode_steps", self.max_episode_steps)
         check.schedule("ent_coef", self.ent_coef)
+        if not (self.action_std is None or callable(self.action_std)):
+            check.positive("action_std", self.action_std)
         limit = self.max_grad_norm
         check.that(limit is None or (check.is_number(limit) and limit > 0), "max_grad_norm", "above 0, or None", limit)
         holds = self.reward_fn is None or callable(self.reward_fn)
@@ -159,6 +162,8 @@ class Options:
             )
         if self.update == "williams" and actor.uses_sde:
             raise ValueError('update="williams" needs one sigma, but with use_sde sigma depends on the state.')
+        if self.action_std is not None and actor.log_std is None:
+            raise ValueError("action_std needs continuous actions, and a policy with one sigma for each: no use_sde.")
         if self.update in KL_RULES and actor.hides_distribution:
             raise ValueError(
                 f'update="{self.update}" needs the action distribution, so {type(actor.policy).__name__}, which '

@@ -116,6 +116,8 @@ class REINFORCE(OnPolicyAlgorithm):
     :param bootstrap_truncated: Let a critic complete the returns of episodes that a time limit ended.
     :param max_episode_steps: An episode that outlasts this is an error.
     :param ent_coef: The weight of the entropy bonus, in units of reward; a number or a schedule.
+    :param action_std: The sigma of continuous actions, in half-widths of their bounds; a number or a schedule.
+        By default it is learned.
     :param max_grad_norm: Clip the policy's gradient to this norm.
     :param reward_fn: A function from a batch of :class:`Episodes` to one number per episode or per step, which is
         added to the env's rewards. It is not saved.
@@ -173,6 +175,7 @@ class REINFORCE(OnPolicyAlgorithm):
         bootstrap_truncated: bool = False,
         max_episode_steps: int = 100_000,
         ent_coef: float | Schedule = 0.0,
+        action_std: float | Schedule | None = None,
         max_grad_norm: float | None = None,
         reward_fn: scoring.RewardFunction | None = None,
         objective: str = "mean",
@@ -300,6 +303,10 @@ class REINFORCE(OnPolicyAlgorithm):
         self._obey_a_replaced_optimizer()
         if self._as_built and self.update == "adaptive":
             new_weights.start_neutral(self.actor.units, self._as_built, keep_sigma="log_std_init" in self.policy_kwargs)
+        if self.action_std is not None:
+            std = FloatSchedule(self.action_std)(self._current_progress_remaining)
+            check.positive("action_std", std)
+            self.actor.set_std(std)
         self._sync_ranks_and_record_weights()
 
         # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
@@ -619,6 +626,7 @@ class REINFORCE(OnPolicyAlgorithm):
     bootstrap_truncated = option("bootstrap_truncated")
     max_episode_steps = option("max_episode_steps")
     ent_coef = option("ent_coef")
+    action_std = option("action_std")
     max_grad_norm = option("max_grad_norm")
     reward_fn = option("reward_fn")
     objective = option("objective")
@@ -711,6 +719,7 @@ class REINFORCE(OnPolicyAlgorithm):
             options = replace(options, baseline=baseline, baseline_kwargs=None)
         if not scoring.is_same(self._options.reward_fn, options.reward_fn):
             self.best_episode = None  # its total is of other rewards
+        actor.learns_std = options.action_std is None
         self._policy, self._options, self.actor, self.fitted_baseline = policy, options, actor, baseline
         self._bind_baselines()
 

@@ -76,6 +76,7 @@ ASSIGNED = {
     "average_over": "steps",
     "normalize_advantage": True,
     "ent_coef": 0.5,
+    "action_std": 0.3,
     "max_grad_norm": 1e-3,
 }
 

@@ -1,8 +1,9 @@
-"""Files of every format version load whole and go on training. Run this module to add the current version's."""
+"""Files of every format version load whole and go on training. Run this module to add some of the current one."""
 
 import io
 import json
 import pickle
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,6 +54,7 @@ MODELS = {
         ),
         kl_coef=0.1,
     ),
+    "momentum": dict(policy="MlpPolicy", policy_kwargs=SMALL, update_kwargs={"momentum": 0.5}, action_std=0.3),
     # These pickle the package's own classes.
     **{f"{name}_class".lower(): dict(policy="LinearPolicy", baseline=cls) for name, cls in BASELINES.items()},
     **{f"{name}_instance".lower(): dict(policy="LinearPolicy", baseline=cls()) for name, cls in BASELINES.items()},
@@ -131,16 +133,17 @@ def test_format_1_pickles_that_name_modules_which_have_moved():
     assert unpickle(b"ccloudpickle.cloudpickle\nsubimport\n(Vsb3_reinforce.budget\ntR.") is None
 
 
-def test_the_current_version_has_fixtures():
-    assert {path.stem for path in FIXTURES.glob(f"v{FORMAT_VERSION}/*.zip")} == set(MODELS)
+def test_every_model_and_every_version_has_fixtures():
+    assert {path.stem for path in FILES} >= set(MODELS)
+    assert {path.parent.name for path in FILES} == {f"v{number + 1}" for number in range(FORMAT_VERSION)}
 
 
 if __name__ == "__main__":
     folder = FIXTURES / f"v{FORMAT_VERSION}"
     folder.mkdir(parents=True, exist_ok=True)
-    for name, options in MODELS.items():
+    for name in sys.argv[1:] or MODELS:
         if (folder / f"{name}.zip").exists():  # fixtures are never rewritten
             continue
-        model = REINFORCE(env=make_env(name), n_steps=10, seed=0, **options).learn(50)
+        model = REINFORCE(env=make_env(name), n_steps=10, seed=0, **MODELS[name]).learn(50)
         model.save(folder / name)
         (folder / f"{name}.json").write_text(json.dumps(behaviour(model)) + "\n")

@@ -28,6 +28,7 @@ RUNS = {
     "bootstrap": {"bootstrap_truncated": True},
     "lstm": {"policy": "MlpLstmPolicy", "baseline": "value"},
     "masked": {"policy": "MaskableMlpPolicy"},
+    "momentum": {"update_kwargs": {"momentum": 0.5}, "action_std": 0.5},
     "sde": {"use_sde": True},
     "rmsprop": {"use_rms_prop": True},
 }

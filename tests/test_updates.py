@@ -106,6 +106,35 @@ def test_the_natural_step_against_an_explicit_fisher_matrix(space, terms, chunk_
     assert model.logger.name_to_value["train/kl"] == pytest.approx(update @ fisher @ update / 2, rel=0.05)
 
 
+def test_momentum_against_explicit_gradients_and_fisher_matrices():
+    update_kwargs = {"target_kl": 1e-3, "damping": 0.01, "cg_iterations": 30, "momentum": 0.4}
+    env = Noise(action_space=box(1))
+    model = shake(REINFORCE("LinearPolicy", env, n_episodes=20, update="natural", update_kwargs=update_kwargs, seed=0))
+    velocity = 0
+    for _ in range(3):
+        before = flat(model.actor.parameters)
+        update = one_update(model)
+        episodes = model.rollout_buffer.episodes
+        scores, fisher = gaussian_terms(before, episodes.observations.astype(float), episodes.actions)
+        gradient = score_weights(model) @ scores
+        velocity = 0.4 * velocity + gradient / np.linalg.norm(gradient)
+        direction = np.linalg.solve(fisher + 0.01 * np.eye(5), velocity)
+        assert_allclose(update / np.linalg.norm(update), direction / np.linalg.norm(direction), atol=1e-3)
+        assert 5e-4 < model.logger.name_to_value["train/kl"] <= 1e-3
+
+
+def test_momentum_starts_again_when_a_layer_is_frozen():
+    model = REINFORCE("MlpPolicy", Noise(), n_steps=20, update_kwargs={"momentum": 0.5}, seed=0).learn(40)
+    model.policy.mlp_extractor.requires_grad_(False)
+    assert one_update(model).any()
+
+
+@pytest.mark.parametrize("momentum", [1, -0.1, "0.5"])
+def test_momentum_must_be_below_one(momentum):
+    with pytest.raises(ValueError, match="momentum must be"):
+        REINFORCE("MlpPolicy", Noise(), update_kwargs={"momentum": momentum})
+
+
 def test_backtracking_keeps_to_the_kl_where_the_quadratic_model_fails():
     env = Bandit(lambda action: -(action[0] ** 2), box(1, bound=9))
     update_kwargs = {"target_kl": 1.0, "damping": 1e-6}

@@ -25,7 +25,7 @@ from sb3_reinforce.compat.saving import OUR_OPTIMIZER
 from sb3_reinforce.options import OPTION_NAMES, without_optimizer
 from sb3_reinforce.policies import reference
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "reinforce.json"
 STATE = "reinforce.pt"  # SB3 takes every *.pth for one of the model's modules
 SECONDS_TO_WAIT = 60

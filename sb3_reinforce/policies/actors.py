@@ -19,7 +19,7 @@ from sb3_reinforce.policies import distributions
 from sb3_reinforce.policies.lstm import LstmMemory
 from sb3_reinforce.policies.memory import Memory, MemoryPolicy, Running, Steps
 from sb3_reinforce.policies.named import MASKABLE, is_stock, takes_masks
-from sb3_reinforce.policies.units import Units
+from sb3_reinforce.policies.units import Units, range_of
 
 MAX_CHUNK_NUMBERS = 2**22  # in a chunk's inputs and outputs together: 148 Atari frame stacks
 CHECKED_STEPS, CHECK_TOLERANCE = 32, 0.01
@@ -65,6 +65,7 @@ class Actor:
         n_inputs = sum(int(spaces.flatdim(space)) for space in by_key(policy.observation_space).values())
         self.n_outputs = int(spaces.flatdim(policy.action_space))  # logits or means, for one step
         self.chunk_steps = int(np.clip(MAX_CHUNK_NUMBERS // (n_inputs + self.n_outputs), 16, self.max_chunk_steps))
+        self.learns_std = True
         self.real_observation: Observations | None = None  # a batch of one that an env has given
         self.uses_sde = isinstance(policy.action_dist, StateDependentNoiseDistribution)
         if self.uses_sde:
@@ -180,9 +181,23 @@ class Actor:
 
     @property
     def parameters(self) -> list[th.nn.Parameter]:
-        """The trainable parameters, without the critic's."""
-        critic = set(self.critic_parameters)
-        return [p for p in self.policy.parameters() if p.requires_grad and p not in critic]
+        """The trainable parameters, without the critic's, and without a sigma that is prescribed."""
+        left_out = {*self.critic_parameters, None if self.learns_std else self.log_std}
+        return [p for p in self.policy.parameters() if p.requires_grad and p not in left_out]
+
+    @property
+    def log_std(self) -> th.nn.Parameter | None:
+        """That of a Gaussian with one sigma for each continuous action, whatever the state."""
+        found = getattr(self.policy, "log_std", None)
+        is_one_each = isinstance(found, th.nn.Parameter) and found.shape == (self.n_outputs,)
+        return found if is_one_each and isinstance(self.policy.action_space, spaces.Box) else None
+
+    @th.no_grad()
+    def set_std(self, half_widths: float) -> None:
+        """A policy that squashes its actions draws them between -1 and 1, and scales them afterwards."""
+        assert self.log_std is not None
+        bounds = range_of(self.policy.action_space, self.log_std)
+        self.log_std[:] = np.log(half_widths) + (0 if self.policy.squash_output else bounds.half_width.log())
 
     @property
     def n_weights(self) -> int:

@@ -54,7 +54,7 @@ def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes, new: set[nn.Pa
 @th.no_grad()
 def warn_of_badly_scaled_actions(actor: Actor, new: set[nn.Parameter]) -> None:
     policy = actor.policy
-    if getattr(policy, "log_std", None) not in new or policy.squash_output:
+    if (actor.learns_std and getattr(policy, "log_std", None) not in new) or policy.squash_output:
         return
     bounds, sigma = range_of(policy.action_space, policy.log_std), policy.log_std.exp()
     if sigma.shape != bounds.middle.shape:

@@ -1,6 +1,6 @@
 """The default rule: a natural step that needs no tuning."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -22,7 +22,6 @@ class AdaptiveUpdate(NaturalUpdate):
     damping: float = 0.2
     fisher_steps: int = 512
     min_std: float = 1e-5
-    memory: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "weight": 0.0}, init=False)
 
     @property
     def chooses_its_kl(self) -> bool:
@@ -36,6 +35,7 @@ class AdaptiveUpdate(NaturalUpdate):
             return super().kl_for(inputs, gradient_size, n_steps)
         # A batch with less to say than usual takes a shorter step. At full length, noise would undo a good policy.
         size = gradient_size * inputs.loss.divisor / n_steps**0.5  # for pure noise, the same in a batch of any size
-        self.memory = {"total": DECAY * self.memory["total"] + size, "weight": DECAY * self.memory["weight"] + 1}
-        typical = self.memory["total"] / self.memory["weight"]
+        total, weight = DECAY * self.memory.get("total", 0) + size, DECAY * self.memory.get("weight", 0) + 1
+        self.memory = self.memory | {"total": total, "weight": weight}
+        typical = total / weight
         return inputs.experience.target_kl(n_steps) * min(1, size / typical) ** 2

@@ -62,7 +62,8 @@ def _by_autograd(actor: Actor, episodes: Episodes, rows: np.ndarray) -> Product:
         transposed = flat_gradient(z, parameters, grad_outputs=u, create_graph=True)
 
         def product(vector: th.Tensor) -> th.Tensor:
-            slopes = th.autograd.grad(transposed, u, vector, retain_graph=True)
+            # A sigma that is prescribed is not among the parameters, and gets a slope of zero.
+            slopes = th.autograd.grad(transposed, u, vector, retain_graph=True, materialize_grads=True)
             return flat_gradient(z, parameters, grad_outputs=list(map(th.mul, m, slopes)), retain_graph=True)
 
         return product

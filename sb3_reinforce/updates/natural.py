@@ -1,6 +1,7 @@
 """The natural gradient: a step whose size is the KL divergence between the old policy and the new."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -27,6 +28,7 @@ class NaturalUpdate(UpdateRule):
     :param cg_iterations: Conjugate-gradient iterations.
     :param fisher_steps: F is estimated on about this many steps of the batch. The gradient uses all.
     :param min_std: A step takes no Gaussian's sigma below this. Near float32's resolution, its score would be noise.
+    :param momentum: The weight of the last step's g in this one's. Each batch's own gradient has the weight 1.
     """
 
     target_kl: float | Schedule = 0.01
@@ -34,6 +36,8 @@ class NaturalUpdate(UpdateRule):
     cg_iterations: int = 10
     fisher_steps: int = 2048
     min_std: float = 1e-6
+    momentum: float = 0.0
+    memory: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not self.chooses_its_kl:
@@ -42,6 +46,7 @@ class NaturalUpdate(UpdateRule):
         check.count("cg_iterations", self.cg_iterations)
         check.count("fisher_steps", self.fisher_steps)
         check.positive("min_std", self.min_std)
+        check.that(check.is_number(self.momentum) and 0 <= self.momentum < 1, "momentum", "in [0, 1)", self.momentum)
 
     @property
     def chooses_its_kl(self) -> bool:
@@ -63,7 +68,7 @@ class NaturalUpdate(UpdateRule):
             return coordinates.standard_gradient(product, parameters) + self.damping * vector
 
         largest = gradient.abs().max().item()
-        downhill = -gradient / largest  # so that the solver's squares cannot overflow
+        downhill = self._with_momentum(-gradient / largest)  # scaled so that the solver's squares cannot overflow
         direction = conjugate_gradient(damped_fisher, downhill, self.cg_iterations)
         # A step x has a KL of about x (F + damping) x / 2. For the direction, that is direction . downhill / 2.
         kl_of_direction = (direction @ downhill).item() / 2
@@ -88,6 +93,16 @@ class NaturalUpdate(UpdateRule):
     def kl_for(self, inputs: UpdateInputs, gradient_size: float, n_steps: float) -> float:
         """The KL to aim at, for a batch of this many steps whose gradient has this size in the Fisher metric."""
         return FloatSchedule(self.target_kl)(inputs.progress_remaining)
+
+    def _with_momentum(self, downhill: th.Tensor) -> th.Tensor:
+        """Gradients are added up at a length of 1, so that a batch with large returns does not outweigh the next."""
+        if not self.momentum:
+            return downhill
+        length, earlier = downhill.norm(), self.memory.get("velocity")
+        if earlier is not None and len(earlier) == len(downhill):  # layers may have been frozen since
+            downhill = downhill + self.momentum * length * earlier.to(downhill)
+        self.memory = self.memory | {"velocity": downhill / length}
+        return downhill
 
     @th.no_grad()
     def _keeping_min_std(self, actor: Actor, coordinates: Coordinates, change: th.Tensor) -> th.Tensor:

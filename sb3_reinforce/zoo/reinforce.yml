@@ -93,34 +93,36 @@ LunarLander-v3:
   update: natural
   update_kwargs: {target_kl: lin_0.03, damping: 0.03}
 
-# MuJoCo
+# MuJoCo. The envs differ only in their discount and in how much they explore.
 
-HalfCheetah-v5: &locomotion
+Hopper-v5: &locomotion
   policy: MlpPolicy
   n_timesteps: 1_000_000
-  normalize: {norm_obs: true, norm_reward: false}
-  n_envs: 4
-  n_steps: 1000
-  gamma: 0.97
+  n_envs: 2
+  n_steps: 2000
   baseline: value
-  baseline_kwargs: {n_epochs: 3}
-  policy_kwargs: dict(log_std_init=-1)
-  update: natural
-  update_kwargs: {target_kl: lin_0.045}
+  baseline_kwargs: {learning_rate: 0.002, n_epochs: 3}
+  update_kwargs: {target_kl: 0.015, momentum: 0.5, damping: 1, cg_iterations: 20, fisher_steps: 2048}
+  gamma: 0.995
+  # A learned sigma shrinks before the robot has left its habit of diving forward. As this one falls, so do the steps.
+  action_std: lin_0.9
+
+Walker2d-v5:
+  <<: *locomotion
+  gamma: 0.992
+  action_std: lin_0.7
 
 Swimmer-v5:
   <<: *locomotion
-  n_envs: 8
-  gamma: 0.999
-  policy_kwargs: dict(log_std_init=0)
-  update_kwargs: {target_kl: lin_0.06}
+  gamma: 0.999 # a stroke pays off only hundreds of steps later
+  action_std: lin_1.2
 
-Hopper-v5:
+HalfCheetah-v5:
   <<: *locomotion
-  n_envs: 2
-  n_steps: 2500
-  gamma: 0.992
-  # Without the bonus, sigma shrinks before the hopper has left its habit of standing still or diving.
-  ent_coef: lin_0.1
-  policy_kwargs: dict(log_std_init=-0.3, activation_fn=nn.ReLU)
-  update_kwargs: {target_kl: lin_0.05}
+  gamma: 0.967
+  action_std: lin_0.45
+
+Ant-v5:
+  <<: *locomotion
+  gamma: 0.978
+  action_std: lin_0.16 # more noise throws the ant onto its back, where its episode goes on
