@@ -231,6 +231,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self._auto_device = device == "auto"
         if _init_setup_model:
             self._setup_model()
+            self._apply_action_std()
 
     # Learning
 
@@ -303,10 +304,7 @@ class REINFORCE(OnPolicyAlgorithm):
         self._obey_a_replaced_optimizer()
         if self._as_built and self.update == "adaptive":
             new_weights.start_neutral(self.actor.units, self._as_built, keep_sigma="log_std_init" in self.policy_kwargs)
-        if self.action_std is not None:
-            std = FloatSchedule(self.action_std)(self._current_progress_remaining)
-            check.positive("action_std", std)
-            self.actor.set_std(std)
+        self._apply_action_std()
         self._sync_ranks_and_record_weights()
 
         # Each batch has its own random stream, so a saved model needs only the batch's number to go on exactly.
@@ -428,6 +426,12 @@ class REINFORCE(OnPolicyAlgorithm):
                 stacklevel=3,
             )
         return found
+
+    def _apply_action_std(self) -> None:
+        if self.action_std is not None:
+            std = FloatSchedule(self.action_std)(self._current_progress_remaining)
+            check.positive("action_std", std)
+            self.actor.set_std(std)
 
     def _adapt_to_units(self, episodes: Episodes) -> None:
         """Take in the batch's observations, and fit a new network to them. No action's probability changes."""
@@ -910,6 +914,8 @@ class REINFORCE(OnPolicyAlgorithm):
             saved.parameters["policy.optimizer"].pop(saving.OUR_OPTIMIZER, None)  # it would bring the old settings
 
         model.set_parameters(saved.parameters)
+        if "action_std" in kwargs:
+            model._apply_action_std()
         for name, value in saved.variables.items():
             if value is not None:
                 recursive_setattr(model, f"{name}.data", value.data.to(model.device))
@@ -920,6 +926,8 @@ class REINFORCE(OnPolicyAlgorithm):
                 or saved.state["baseline"].keys() != blank.keys()
             ):
                 saved.state["baseline"] = blank  # what was saved belongs to another baseline
+            if rule_of(settings) != rule_of(before):
+                saved.state["update_rule"] = None
             model._load_training_state(saved.state)
         return model
 

@@ -50,10 +50,20 @@ def test_a_natural_step_spends_its_whole_kl_on_the_mean():
     assert one_update(model)[-1] == pytest.approx(0.5 * (2 * 0.02) ** 0.5, rel=0.01)
 
 
-def test_bounds_that_an_optimizer_cannot_reach_still_get_their_warning():
-    env = Bandit(lambda action: action[0], spaces.Box(1000, 1001, (1,)))
-    with pytest.warns(UserWarning, match="will not explore"):
+@pytest.mark.parametrize("bounds", [(1000, 1001), (-1000, 1000), (-0.001, 0.001)])
+def test_bounds_that_do_not_suit_an_optimizer_get_a_warning_under_it_alone(bounds, recwarn):
+    env = Bandit(lambda action: action[0], spaces.Box(*bounds, (1,)))
+    REINFORCE("MlpPolicy", env, n_steps=4, action_std=0.01).learn(1)
+    assert not [warning for warning in recwarn if "RescaleAction" in str(warning.message)]
+    with pytest.warns(UserWarning, match="suit actions of a size near 1"):
         REINFORCE("MlpPolicy", env, 0.001, n_steps=4, action_std=0.3).learn(1)
+
+
+def test_it_holds_from_construction_and_from_load(tmp_path):
+    model = REINFORCE("MlpPolicy", Noise(action_space=SPACE), action_std=0.1)
+    assert_allclose(sigma(model), 0.1 * HALF_WIDTHS, rtol=1e-6)
+    model.save(tmp_path / "model")
+    assert_allclose(sigma(REINFORCE.load(tmp_path / "model", action_std=0.9)), 0.9 * HALF_WIDTHS, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,16 @@ def test_momentum_starts_again_when_a_layer_is_frozen():
     assert one_update(model).any()
 
 
+def test_momentum_is_dropped_with_its_rule_or_when_it_is_switched_off(tmp_path):
+    kwargs = {"update_kwargs": {"momentum": 0.5}}
+    model = REINFORCE("MlpPolicy", Noise(), n_steps=20, seed=0, **kwargs).learn(40)
+    model.save(tmp_path / "model")
+    assert "velocity" in REINFORCE.load(tmp_path / "model")._update_rule.memory
+    assert "velocity" not in REINFORCE.load(tmp_path / "model", update="natural", **kwargs)._update_rule.memory
+    model.update_kwargs = None
+    assert "velocity" not in model.learn(1)._update_rule.memory
+
+
 @pytest.mark.parametrize("momentum", [1, -0.1, "0.5"])
 def test_momentum_must_be_below_one(momentum):
     with pytest.raises(ValueError, match="momentum must be"):

@@ -53,18 +53,27 @@ def warn_of_badly_scaled_inputs(actor: Actor, episodes: Episodes, new: set[nn.Pa
 
 @th.no_grad()
 def warn_of_badly_scaled_actions(actor: Actor, new: set[nn.Parameter]) -> None:
-    policy = actor.policy
-    if (actor.learns_std and getattr(policy, "log_std", None) not in new) or policy.squash_output:
+    policy, units = actor.policy, actor.units
+    if not hasattr(policy, "log_std") or policy.squash_output:
         return
-    bounds, sigma = range_of(policy.action_space, policy.log_std), policy.log_std.exp()
+    if actor.learns_std:
+        if policy.log_std not in new:
+            return
+        sigma = policy.log_std.exp()
+        fault = f"The policy starts with a sigma of {sigma.mean().item():.2g}, which will not explore"
+    else:  # sigma fits any bounds, but the mean's steps must do so too
+        if not new or (units.statistics is not None and units.last_layers):
+            return
+        sigma, fault = th.ones_like(policy.log_std), "The policy's steps suit actions of a size near 1, and not"
+    bounds = range_of(policy.action_space, sigma)
     if sigma.shape != bounds.middle.shape:
         return
-    mean = next((layer.bias for layer in actor.units.last_layers if layer.bias is not None), 0)
+    mean = next((layer.bias for layer in units.last_layers if layer.bias is not None), 0)
     furthest = (bounds.middle - mean).abs() + bounds.half_width
     # A small sigma that the user chose is no sign of bad units, so this counts it as at least 1.
     if (furthest > FURTHEST_BOUND * sigma.clamp(min=1)).any() or (bounds.half_width < NARROWEST_BOUNDS * sigma).any():
         warnings.warn(
-            f"The policy starts with a sigma of {sigma.mean().item():.2g}, which will not explore the actions in "
-            f"{policy.action_space}. Wrap the env in gymnasium.wrappers.RescaleAction(env, -1, 1). {OR_THE_DEFAULTS}",
+            f"{fault} the actions in {policy.action_space}. "
+            f"Wrap the env in gymnasium.wrappers.RescaleAction(env, -1, 1). {OR_THE_DEFAULTS}",
             stacklevel=1,
         )

@@ -97,6 +97,7 @@ class NaturalUpdate(UpdateRule):
     def _with_momentum(self, downhill: th.Tensor) -> th.Tensor:
         """Gradients are added up at a length of 1, so that a batch with large returns does not outweigh the next."""
         if not self.momentum:
+            self.memory = {name: item for name, item in self.memory.items() if name != "velocity"}
             return downhill
         length, earlier = downhill.norm(), self.memory.get("velocity")
         if earlier is not None and len(earlier) == len(downhill):  # layers may have been frozen since
