@@ -9,7 +9,8 @@ import torch as th
 from benchmarks import common
 
 SPEED = ["throughput", "solve", "width", "scaling", "ranks"]
-LEARNING = ["defaults", "yardstick", "stability", "advice", "presets", "routing", "nguyen", "variance", "control"]
+LEARNING = ["defaults", "yardstick", "stability", "advice", "presets", "variance", "control"]
+LEARNING += ["routing", "nguyen", "self_play"]
 
 
 def main():

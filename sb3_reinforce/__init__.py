@@ -9,6 +9,7 @@ from sb3_reinforce.policies.memory import MemoryPolicy, Steps
 from sb3_reinforce.policies.named import LinearPolicy
 from sb3_reinforce.policies.pointer import PointerPolicy
 from sb3_reinforce.reinforce import REINFORCE
+from sb3_reinforce.symptoms import NotLearningWarning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "GymnasiumVecEnv",
     "LinearPolicy",
     "MemoryPolicy",
+    "NotLearningWarning",
     "PointerPolicy",
     "SequenceEnv",
     "Steps",

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 MAX_CACHED_NUMBERS = 2**23  # beyond this, gradients are computed twice rather than kept
 USUAL_BASELINES = (None, "mean", "time", "leave_one_out", "optimal", "linear", "value")
 N_FITTING_BATCHES = 4
+NO_SIGNAL = "Not ranked: the sample shows no signal. The policy may be at an optimum, or n_episodes too small."
 CRITIC_PASSES = 8  # a new critic needs more steps than one pass gives
 
 
@@ -83,20 +84,32 @@ class Comparison:
 
     #: The statistics of each (estimator, baseline).
     results: dict[tuple[str, str], GradientStatistics]
+    #: Whether the sampled episodes differed in their returns at all.
+    episodes_differ: bool = True
+
+    @property
+    def shows_signal(self) -> bool:
+        """Whether any mean gradient stands out from its noise. If none does, the table is not ranked."""
+        return self.episodes_differ and any(result.signal_to_noise.low > 0 for result in self.results.values())
 
     def __str__(self) -> str:
+        if not self.episodes_differ:
+            return "No baseline is ranked: all episodes had the same return, so the sample shows no signal."
         rows = [("estimator", "baseline", "variance", "break-even episodes")]
-        for names, result in sorted(self.results.items(), key=lambda item: item[1].variance.value):
+        ranked = sorted(self.results.items(), key=lambda item: item[1].variance.value)
+        for names, result in ranked if self.shows_signal else self.results.items():
             rows.append((*names, str(result.variance), str(result.break_even_episodes)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return table if self.shows_signal else f"{NO_SIGNAL}\n{table}"
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the variances with their intervals. Needs the ``[plot]`` extra."""
         from sb3_reinforce.plotting import plot_estimates
 
         variances = {key: result.variance for key, result in self.results.items()}
-        return plot_estimates(variances, "variance of one episode's gradient", ax)
+        caveat = "" if self.shows_signal else " (the sample shows no signal)"
+        return plot_estimates(variances, f"variance of one episode's gradient{caveat}", ax)
 
 
 def compare_baselines(
@@ -147,7 +160,8 @@ def compare_baselines(
             finally:
                 for parameter, values in critic.items():
                     parameter.data.copy_(values)
-    return Comparison(results)
+    first_returns = _with_estimator("trajectory", scored).returns[scored.first_steps]
+    return Comparison(results, bool(advantages(first_returns, first_returns[:1]).any()))
 
 
 class GradientStatisticsCallback(BaseCallback):

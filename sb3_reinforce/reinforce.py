@@ -30,13 +30,13 @@ from sb3_reinforce import argument_checks as check
 from sb3_reinforce import scoring
 from sb3_reinforce.baselines import Baseline, ValueBaseline
 from sb3_reinforce.baselines.ranked import ranked_advantages
-from sb3_reinforce.collecting import masks, normalization, random_states
+from sb3_reinforce.collecting import masks, normalization, random_states, tuples
 from sb3_reinforce.collecting.aside import Aside
 from sb3_reinforce.collecting.best import best_so_far
 from sb3_reinforce.collecting.collector import Collector
 from sb3_reinforce.collecting.history import History
 from sb3_reinforce.collecting.loop import EnvStep, StepHook
-from sb3_reinforce.collecting.normalization import NormalizerSnapshot
+from sb3_reinforce.collecting.normalization import NormalizerSnapshot, comparable_totals
 from sb3_reinforce.collecting.plan import Plan, plan_batch, warn_of_few_updates, with_default_batch
 from sb3_reinforce.collecting.temporary_changes import Replaced
 from sb3_reinforce.collecting.wrapping import as_vec_env, outline
@@ -77,6 +77,7 @@ from sb3_reinforce.policies.running_statistics import updating_running_statistic
 from sb3_reinforce.policies.sampling import action_converter
 from sb3_reinforce.policies.spaces import check_policy_fits
 from sb3_reinforce.processes import helpers_running
+from sb3_reinforce.symptoms import Outcomes, Symptoms
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import UpdateInputs, UpdateRule
 from sb3_reinforce.updates.optimizer import needs_optimizer, tune_adam
@@ -154,6 +155,8 @@ class REINFORCE(OnPolicyAlgorithm):
     _resuming: bool  # True from load() until training goes on
     _weight_watch: WeightWatch | None = None  # while any rank has a callback
     _collector: Collector | None = None
+    _tuple_space: spaces.Tuple | None = None  # of the env's observations, if they are flattened for the policy
+    _symptoms: Symptoms
     _policy: Any = None  # until _setup_model has built it
 
     def __init__(
@@ -273,6 +276,8 @@ class REINFORCE(OnPolicyAlgorithm):
             )
             iteration, first_step = 0, self.num_timesteps
             budget = 0 if self._n_updates else total_timesteps - first_step
+            if budget:
+                self._symptoms = Symptoms(self._as_built == new_weights.checksums(self.policy), budget)
             warned = warn_of_few_updates(budget, 1 if self.n_episodes else self.n_steps * self._n_envs_in_all)
             with self._watching_for_resets(self.env, callback):
                 callback.on_training_start(StepLocals(locals()), globals())
@@ -362,6 +367,9 @@ class REINFORCE(OnPolicyAlgorithm):
             self._experience = self._experience.after(episodes, ranks)
 
         logs.record_update(self.logger, logged | {"grad_norm": norm}, summaries, loss, self.policy, self._n_updates)
+        if self.rank == 0:
+            aim = None if self.rollout_buffer.rewards_were_edited else options.objective
+            self._symptoms.after_update(self.actor, logs.mean_entropy(summaries), aim)
 
     def predict(
         self,
@@ -379,6 +387,8 @@ class REINFORCE(OnPolicyAlgorithm):
         :param deterministic: Take the likeliest action.
         :param action_masks: The allowed actions, for a maskable policy.
         """
+        if self._tuple_space and isinstance(observation, tuple):
+            observation = tuples.flattened(self._tuple_space, observation)
         if self.actor.masked:
             if action_masks is None:
                 action_masks = self._masks_in(observation)
@@ -472,8 +482,9 @@ class REINFORCE(OnPolicyAlgorithm):
             best = best_so_far(best, episodes, collector.env, action_converter(self.policy))
         n_logged = ceil(self._stats_window_size / ranks.count)
         summary = episodes and logs.rollout_summary(episodes, n_logged, self.n_envs, rng)
-        own = collector.report(self.seed is not None), summary, None if best is self.best_episode else best
-        reports, summaries, new_bests = zip(*ranks.gather(own), strict=True)
+        outcome = episodes and Outcomes.of(episodes, comparable_totals(episodes, collector.env), self.actor)
+        own = collector.report(self.seed is not None), summary, outcome, None if best is self.best_episode else best
+        reports, summaries, outcomes, new_bests = zip(*ranks.gather(own), strict=True)
         self.best_episode = max(filter(None, new_bests), key=lambda episode: episode.total, default=self.best_episode)
         self._history, n_steps = self._history.after(reports), sum(report.n_steps for report in reports)
         self.num_timesteps = start + n_steps
@@ -486,6 +497,7 @@ class REINFORCE(OnPolicyAlgorithm):
             for batch in filter(None, (episodes, episodes.references)):
                 batch.gamma = gamma
         logs.record_rollout(self.logger, summaries, episodes.census, n_steps)
+        self._symptoms.after_playing(outcomes, n_steps, logs.n_used_steps(summaries))
         self._update_info_buffer(*logs.episode_infos(summaries))
         return episodes
 
@@ -722,7 +734,7 @@ class REINFORCE(OnPolicyAlgorithm):
         if is_custom(options.baseline):  # the fitted instance is stored, so that save() pickles what it has learned
             options = replace(options, baseline=baseline, baseline_kwargs=None)
         if not scoring.is_same(self._options.reward_fn, options.reward_fn):
-            self.best_episode = None  # its total is of other rewards
+            self.best_episode, self._symptoms = None, Symptoms()  # their totals are of other rewards
         actor.learns_std = options.action_std is None
         self._policy, self._options, self.actor, self.fitted_baseline = policy, options, actor, baseline
         self._bind_baselines()
@@ -743,6 +755,7 @@ class REINFORCE(OnPolicyAlgorithm):
         check_policy_fits(self.policy_class, self.policy_kwargs, self.use_sde, *both_spaces)
         self._ranks = TorchRanks() if self.distributed else Ranks()
         self._history = History.blank(self.n_envs, self._ranks.count)
+        self._watch_new_env()
         self._setup_lr_schedule()
         sde: Any = {} if takes_masks(self.policy_class) else {"use_sde": self.use_sde}
         with _BUILDING:
@@ -761,6 +774,12 @@ class REINFORCE(OnPolicyAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
         self._env_id = env if isinstance(env, str) else None
+        self._watch_new_env()
+
+    def _watch_new_env(self) -> None:
+        self._symptoms = Symptoms()
+        if space := tuples.tuple_space_of(self.env):
+            self._tuple_space = space
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators and the envs' next reset, and start this model's own random streams anew."""

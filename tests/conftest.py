@@ -1,5 +1,8 @@
 import os
+import shlex
+import sys
 
+import pytest
 import torch as th
 from hypothesis import settings
 
@@ -9,3 +12,18 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses
 th.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def zoo(tmp_path, monkeypatch):
+    """Runs the sb3-reinforce command with these arguments, in this process and in an empty folder."""
+    from sb3_reinforce.zoo import cli
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(arguments):
+        monkeypatch.setattr(sys, "argv", ["sb3-reinforce", *shlex.split(arguments)])
+        cli.main()
+
+    return run

@@ -94,7 +94,7 @@ def test_unusable_action_spaces_name_their_wrapper(space):
         spaces.Discrete(3, start=-1),
         spaces.MultiDiscrete([2, 2], start=[0, 1]),
         spaces.MultiDiscrete([[2, 2], [2, 2]]),
-        spaces.Tuple([spaces.Discrete(2), box(1)]),
+        spaces.Tuple([spaces.Discrete(2), spaces.Tuple([box(1)])]),
         spaces.Text(4),
         box(),
         spaces.Dict(a=box()),

@@ -144,3 +144,18 @@ def test_learning_curves_from_monitor_files(tmp_path):
     plt.close()
     with pytest.raises(ValueError, match="needs Monitor files"):
         plot_learning_curves({"none": tmp_path / "missing"})
+
+
+def test_baselines_are_not_ranked_where_all_returns_are_equal():
+    comparison = compare_baselines(REINFORCE("MlpPolicy", "MountainCar-v0", seed=0), n_episodes=8)
+    assert not comparison.shows_signal
+    assert "all episodes had the same return" in str(comparison) and "linear" not in str(comparison)
+
+
+def test_baselines_are_not_ranked_on_pure_noise():
+    rng = np.random.default_rng(0)
+    for reward, ranked in ((lambda _: 10 + rng.normal(), False), (lambda action: 10 + 5 * action + rng.normal(), True)):
+        comparison = compare_baselines(REINFORCE("MlpPolicy", Bandit(reward), seed=0), [None, "mean"], ["trajectory"])
+        lines = str(comparison).splitlines()
+        assert comparison.shows_signal == ranked != lines[0].startswith("Not ranked")
+        assert [line.split()[1] for line in lines[-2:]] == (["mean", "None"] if ranked else ["None", "mean"])

@@ -1,6 +1,11 @@
-"""The Python in the README and the manual runs, on small budgets."""
+"""The Python and the shell commands in the README and the manual run, on small budgets."""
 
+import os
 import re
+import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -19,9 +24,14 @@ STEPS = 1000
 TAXI = next(name for name in gym.registry if name.startswith("Taxi-"))  # older versions of Gymnasium have v3
 
 
+def blocks(text, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
+
+
 def read_blocks(pages):
-    found = {page: re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")) for page in pages}
-    return {page: "\n".join(blocks) for page, blocks in found.items() if blocks}
+    """The tutorial is left out, since it runs in full as a notebook."""
+    found = {page: blocks(page.read_text(encoding="utf-8"), "python") for page in pages if page.stem != "tutorial"}
+    return {page: "\n".join(each) for page, each in found.items() if each}
 
 
 # The manuals of releases stay here, because programs that follow them must keep working.
@@ -41,10 +51,12 @@ OUTCOMES = {
     "masks-and-memory": lambda found, _: (
         not found["taxi"].rollout_buffer.episodes.masks.all() and found["larger"].action_space.n == 50
     ),
+    "not-learning": lambda _, printed: [0 <= float(mean) <= 1 for mean in printed.split()] == [True, True],
     "options": lambda found, printed: float(printed) == found["model"].fitted_baseline.value > 1,
     "saving": lambda found, _: found["resumed"].num_timesteps == found["unbroken"].num_timesteps >= found["TOTAL"],
     "search": lambda found, _: found["best"].total == found["samples"].totals.max() and found["model"].kl_coef,
     "variance": lambda found, printed: found["statistics"].variance.low > 0 and printed.count("reward_to_go") == 3,
+    "your-env": lambda found, printed: "Thermostat: 68.0" in printed and 0 < found["watts"][0] < 40_000,
     "zoo": lambda found, _: found["ALGOS"]["reinforce"] is REINFORCE,
 }
 
@@ -71,6 +83,52 @@ def test_code_blocks(name, tmp_path, monkeypatch, capsys):
         plt.close("all")
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+# Later arguments override earlier ones, so the page's own are still parsed.
+SMALLER = {
+    "train": "-n 1600 --eval-freq 400 --eval-episodes 2 --n-trials 1 --no-optim-plots",
+    "evaluate": "--episodes 2",
+}
+SMALLER |= {"enjoy": "-n 5", "record_video": "-n 2", "plot_train": "-w 2"}
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date", "ignore:A batch has about", "ignore:.*Overriding environment")
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if blocks(text, "sh")])
+def test_shell_blocks(page, zoo, monkeypatch):
+    learn, python = REINFORCE.learn, blocks(PAGES[page], "python")
+    if page == "your-env":
+        Path("greenhouse.py").write_text(python[0])
+    for line in "".join(blocks(PAGES[page], "sh")).splitlines():
+        match shlex.split(line, comments=True):
+            case ["sb3-reinforce", command, *arguments]:
+                zoo(f"{command} {shlex.join(arguments)} {SMALLER.get(command, '')}")
+            case ["pip", "install", *arguments]:
+                offline = ["--no-index", "--no-deps", "--no-build-isolation", "--target", Path("site").resolve()]
+                subprocess.run([sys.executable, "-m", "pip", "install", *arguments, *offline], cwd=ROOT, check=True)
+                assert Path("site/sb3_reinforce/zoo/reinforce.yml").exists()
+            case ["scripts/run", "python", script]:
+                with monkeypatch.context() as patch:
+                    patch.setattr(REINFORCE, "learn", lambda model, **options: learn(model, STEPS, **options))
+                    runpy.run_path(ROOT / script, run_name="__main__")
+            case ["scripts/run", "pytest"]:  # which is this very run
+                assert "scripts/run pytest" in (ROOT / ".ci/run").read_text().splitlines()
+            case ["torchrun", *arguments]:
+                Path("train.py").write_text(python[-1].replace("1_000_000", "1"))
+                local = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+                command = [sys.executable, "-m", "torch.distributed.run", *local, *arguments]
+                subprocess.run(command, env=os.environ | LOOPBACK, check=True, timeout=120)
+                assert REINFORCE.load("model").num_timesteps >= 2 * 4096
+            case _:
+                pytest.fail(f"No test runs this kind of command: {line}")
+
+
+def test_the_zoo_page_shows_the_examples_of_the_help():
+    from sb3_reinforce.zoo.cli import COMMANDS
+
+    assert [
+        name for name, each in COMMANDS.items() if f"sb3-reinforce {name} {each.example}\n" not in PAGES["zoo"]
+    ] == []
 
 
 def test_the_tests_that_the_manual_names_exist():

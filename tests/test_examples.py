@@ -16,6 +16,7 @@ from examples import (
     memory,
     ppo_pipeline,
     routing,
+    self_play,
     short_corridor,
     transformer,
 )
@@ -80,6 +81,23 @@ def test_the_grammar_of_formulas_sees_their_tree():
     relatives = [env.observe(tokens[:, :n]).reshape(2, -1).argmax(1).tolist() for n in range(6)]
     assert relatives == [[9, 9], [2, 9], [4, 9], [0, 9], [0, 8], [2, 4]]
     assert [env.allowed(tokens[:, :n])[0, formulas.COS] for n in range(6)] == [1, 1, 0, 0, 0, 1]
+
+
+def test_self_play():
+    assert self_play.main(6000, n_games=100) > 0.7  # a random player wins half
+
+
+def test_self_play_ends_each_game_with_its_result_from_either_seat():
+    env, seats = self_play.OneSeat(), set()
+    for game in range(30):
+        (board, _), over = env.reset(seed=game), False
+        while not over:
+            assert board[1::2].sum() - board[::2].sum() == (env.seat == "player_1")
+            board, reward, over, _, _ = env.step(env.action_masks().argmax())
+        moved_last = board[::2].sum() - board[1::2].sum() == (env.seat == "player_0")
+        assert reward == (1 if moved_last else -1)
+        seats.add((env.seat, reward))
+    assert len(seats) >= 3
 
 
 def test_transformer():

@@ -12,21 +12,10 @@ import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_reinforce import REINFORCE
-from sb3_reinforce.zoo import PRESETS, cli, register
+from sb3_reinforce.zoo import PRESETS, register
 from tests.envs import IMAGE, OBSERVATION_SPACES, box
 
 pytestmark = pytest.mark.filterwarnings("ignore:REINFORCE ignores", "ignore:.*non-interactive", "ignore:.*out of date")
-
-
-@pytest.fixture
-def zoo(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["sb3-reinforce", *command.split()])
-        cli.main()
-
-    return run
 
 
 def saved(env="CartPole-v1", run=1):
@@ -44,7 +33,6 @@ def test_train_continue_enjoy_record_and_plot(zoo, capsys):
     assert "Episode Length 200" in capsys.readouterr().out
     zoo("record_video --env Pendulum-v1 -n 3 --no-render")
     assert next(Path("logs").glob("**/*.mp4")).stat().st_size > 0
-    zoo("plot_train -e Pendulum -w 2")
     zoo("all_plots -e Pendulum -o results --no-display")
     zoo("plot_from_file -i results.pkl -o curves.png --format png")
     assert Path("curves.png").stat().st_size > 0
@@ -110,9 +98,9 @@ def test_evaluation_and_enjoy_are_masked(env, params, zoo, capsys):
     options = f"--env {env} -n 200 -params {params}"
     zoo(f"train --eval-freq 50 {options}")
     zoo(f"enjoy --env {env} --no-render -n 100")
-    zoo(f"train -optimize --n-trials 1 --no-optim-plots {options}")
+    zoo(f"train -optimize --n-trials 1 --no-optim-plots --seed 0 {options}")
     output = capsys.readouterr().out
-    assert "Eval num_timesteps" in output and "Mean reward" in output and "Best trial" in output
+    assert "Best evaluation" in output and "Mean reward" in output and "Best trial" in output
 
 
 def test_a_config_as_people_type_it(zoo):

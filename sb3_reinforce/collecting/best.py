@@ -5,8 +5,9 @@ from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_reinforce.collecting.normalization import comparable_totals
 from sb3_reinforce.episodes import Episode, Episodes
 from sb3_reinforce.observations import by_key
 
@@ -17,11 +18,8 @@ def best_so_far(
     best: Episode | None, batch: Episodes, env: VecEnv, to_env: Callable[[np.ndarray], np.ndarray]
 ) -> Episode | None:
     """``best``, unless the batch or its greedy references hold an episode with a higher total."""
-    normalizer = unwrap_vec_normalize(env)
     for episodes in filter(None, (batch, batch.references)):
-        totals = episodes.totals
-        if normalizer and normalizer.norm_reward:  # their scale drifts, so the Monitor's returns are compared
-            totals = np.array([summary["r"] if summary else -np.inf for summary, _ in episodes.statistics])
+        totals = np.fmax(comparable_totals(episodes, env), -np.inf)  # an unknown total is never the best
         if totals.max() > (best.total if best else -np.inf):
             found = episodes[totals.argmax()]
             if sum(array.nbytes for array in by_key(found.observations).values()) > MAX_OBSERVATION_BYTES:

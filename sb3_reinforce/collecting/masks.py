@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from sb3_reinforce.collecting.gymnasium_adapter import Infos, has_reset_steps
+from sb3_reinforce.collecting.tuples import without_tuples
 from sb3_reinforce.observations import by_key
 
 KEY = "action_mask"
@@ -134,6 +135,9 @@ class VecActionMasks(VecEnvWrapper):
 
     lets_envs_wait = True
     _reader: MaskReader | None = None
+
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(without_tuples(venv))  # a tuple could not carry the masks
 
     def reset(self) -> Any:
         observations = self.venv.reset()

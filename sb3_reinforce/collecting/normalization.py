@@ -1,13 +1,22 @@
-"""``VecNormalize``'s running statistics: restored after an error, and pooled over ranks."""
+"""``VecNormalize``'s running statistics: restored after an error, pooled over ranks, and kept out of scores."""
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce.distributed import Ranks
+from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key
 
 SETTINGS = "training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon"
+
+
+def comparable_totals(episodes: Episodes, env: VecEnv) -> np.ndarray:
+    """Normalised rewards drift in scale, so for those these are the Monitor's returns, or NaN where it has none."""
+    normalizer = unwrap_vec_normalize(env)
+    if normalizer and normalizer.norm_reward:
+        return np.array([summary["r"] if summary else np.nan for summary, _ in episodes.statistics], float)
+    return episodes.totals
 
 
 class NormalizerSnapshot:

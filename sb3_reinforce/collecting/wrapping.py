@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_reinforce.collecting.gymnasium_adapter import GymnasiumVecEnv
+from sb3_reinforce.collecting.tuples import is_tuple_of_arrays, without_tuples
 from sb3_reinforce.policies.spaces import check_spaces
 
 
@@ -20,8 +21,9 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
         env = _patch_env(env)
     if not isinstance(env, gymnasium.Env | VecEnv):
         raise ValueError(f"env must be a Gymnasium env, a vector env or an env id, not {env!r}. {_advice_for(env)}")
-    check_spaces(env.observation_space, env.action_space)
-    return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+    seen = env.observation_space
+    check_spaces(gymnasium.spaces.flatten_space(seen) if is_tuple_of_arrays(seen) else seen, env.action_space)
+    return without_tuples(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
 
 
 def outline(env: Any) -> dict[str, Any]:
@@ -42,6 +44,7 @@ def _advice_for(not_an_env: Any) -> str:
     if hasattr(not_an_env, "possible_agents"):
         return (
             "A PettingZoo env has several agents, and REINFORCE trains one. Write a gymnasium.Env around it that has "
-            "one agent's spaces, observations and rewards, and that plays the other agents' moves itself."
+            "one agent's spaces, observations and rewards, and that plays the other agents' moves itself, "
+            "as examples/self_play.py does."
         )
     return "The class of your own env must inherit from gymnasium.Env."

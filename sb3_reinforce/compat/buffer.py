@@ -26,11 +26,12 @@ class EpisodeBuffer(RolloutBuffer):
 
     episodes: Episodes
     ranking_weights: np.ndarray | None = None
+    rewards_were_edited = False
 
     def reset(self) -> None:
         self.buffer_size = 0
         super().reset()
-        for name in ("episodes", "_predictions"):
+        for name in ("episodes", "_predictions", "rewards_were_edited"):
             vars(self).pop(name, None)
 
     def fill(
@@ -79,7 +80,8 @@ class EpisodeBuffer(RolloutBuffer):
     def compute_returns_and_advantage(self, last_values: Any = None, dones: Any = None) -> None:
         """Redo the returns and the baseline after an edit to ``rewards``. Whole episodes need neither argument."""
         edited = replace(self.episodes, rewards=np.asarray(self.rewards, np.float64).ravel())
-        if edited.references is not None and not np.array_equal(edited.returns, self.episodes.returns):
+        self.rewards_were_edited |= not np.array_equal(edited.returns, self.episodes.returns)
+        if edited.references is not None and self.rewards_were_edited:
             raise ValueError(
                 "The baseline's greedy reference episodes are not in the buffer, so their rewards would stay unedited. "
                 'Edit self.locals["rewards"] in _on_step, or wrap the env.'

@@ -44,7 +44,7 @@ class StepLocals(dict):
 
 
 class ProgressBar(ProgressBarCallback):
-    """Follows the model's step count, which covers all ranks, and stops at the total although episodes run on."""
+    """Follows the model's step count, which covers all ranks, up to the total, and shows the mean return."""
 
     def _on_training_start(self) -> None:
         super()._on_training_start()
@@ -56,6 +56,8 @@ class ProgressBar(ProgressBarCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        if episodes := self.model.ep_info_buffer:
+            self.pbar.set_description_str(f"return {sum(each['r'] for each in episodes) / len(episodes):.4g}", False)
         self._catch_up()
 
     def _catch_up(self) -> None:

@@ -33,10 +33,13 @@ def episode_infos(summaries: Sequence[RolloutSummary]) -> tuple[list[dict[str, A
     return [{"episode": summary, "is_success": success} for summary, success in rows], np.ones(len(rows), bool)
 
 
+def n_used_steps(summaries: Sequence[RolloutSummary]) -> int:
+    return sum(summary.census.n_steps + summary.n_reference_steps for summary in summaries)
+
+
 def record_rollout(logger: Logger, summaries: Sequence[RolloutSummary], census: Census, n_stepped: float) -> None:
-    n_used = census.n_steps + sum(summary.n_reference_steps for summary in summaries)
     logger.record("rollout/episodes_per_update", census.n_episodes)
-    logger.record("rollout/discarded_fraction", 1 - n_used / n_stepped)
+    logger.record("rollout/discarded_fraction", 1 - n_used_steps(summaries) / n_stepped)
     if log_ratios := [summary.log_ratio for summary in summaries if summary.log_ratio is not None]:
         logger.record("rollout/reference_kl", sum(log_ratios) / census.n_episodes)
 
@@ -53,13 +56,18 @@ def mean_return(summaries: np.ndarray) -> float:
         return pooled_mean_and_std(of_returns)[0]
 
 
+def mean_entropy(summaries: np.ndarray) -> float:
+    _, entropy, n_entropies = summaries[:, :3].sum(0).tolist()
+    return entropy / n_entropies
+
+
 def record_update(
     logger: Logger, values: dict[str, float], summaries: np.ndarray, loss: Loss, policy: Any, n_updates: int
 ) -> None:
     sums, of_returns, of_errors = np.hsplit(summaries, 3)
-    policy_loss, entropy, n_entropies = sums.sum(0).tolist()
-    values = values | {"policy_loss": policy_loss, "entropy": entropy / n_entropies, "gamma": loss.episodes.gamma}
-    values["entropy_loss"] = -values["entropy"]
+    entropy = mean_entropy(summaries)
+    values = values | {"policy_loss": sums[:, 0].sum().item(), "entropy": entropy, "entropy_loss": -entropy}
+    values["gamma"] = loss.episodes.gamma
     if loss.ranking_weights is None:  # otherwise nothing predicts the returns
         (_, std), (bias, error) = pooled_mean_and_std(of_returns), pooled_mean_and_std(of_errors)
         values |= {"value_loss": bias**2 + error**2, "explained_variance": 1 - (error / std) ** 2 if std else np.nan}

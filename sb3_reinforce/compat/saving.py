@@ -21,7 +21,7 @@ _REBUILT += ["_fresh_optimizer_state", "_stock_optimizer", "_stock_schedule"]
 _IN_THE_TRAINING_STATE = ["fitted_baseline", "_critic", "n_batches", "_history", "_experience", "_as_built"]
 _IN_THE_TRAINING_STATE += ["_mask_source"]
 _OF_THIS_PROCESS = ["distributed", "use_masking", "_auto_device", "_ranks", "_resuming", "_collector", "_weight_watch"]
-_OF_THIS_PROCESS += ["_has_warned_of_masks", "_env_id"]
+_OF_THIS_PROCESS += ["_has_warned_of_masks", "_env_id", "_symptoms"]
 _OF_THE_LAST_BATCH = ["_plan", "_last_obs", "_last_original_obs", "_last_episode_starts"]
 # If PPO loads the file, it should keep its own values of these.
 _UNUSED_HERE = ["gae_lambda", "vf_coef", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs"]

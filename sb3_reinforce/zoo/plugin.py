@@ -14,6 +14,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.collecting.masks import VecActionMasks
+from sb3_reinforce.collecting.tuples import without_tuples
 from sb3_reinforce.options import overridden
 from sb3_reinforce.policies.named import POLICY_ALIASES, takes_masks
 from sb3_reinforce.reinforce import REINFORCE
@@ -90,4 +91,4 @@ def _create_test_env(*args: Any, **kwargs: Any) -> VecEnv:
 def _with_masks(env: VecEnv, policy_name: Any) -> VecEnv:
     """The Zoo never passes masks to ``predict``. Those in an info show only after a reset, so the name decides."""
     is_maskable = takes_masks(POLICY_ALIASES.get(policy_name, object))
-    return VecActionMasks(env) if is_maskable or env.has_attr("action_masks") else env
+    return VecActionMasks(env) if is_maskable or env.has_attr("action_masks") else without_tuples(env)

@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce import argument_checks as check
+from sb3_reinforce.compat.callbacks import ProgressBar
 from sb3_reinforce.zoo import register
 
 _zoo_create_callbacks = ExperimentManager.create_callbacks
@@ -21,26 +22,26 @@ _zoo_learn = ExperimentManager.learn
 
 def install(algo: str, n_processes: int) -> None:
     check.count("--processes", n_processes)
+    several = n_processes > 1
 
     def create_callbacks(self: ExperimentManager) -> None:
-        if self.algo != algo or self.optimize_hyperparameters:
+        if several and (self.algo != algo or self.optimize_hyperparameters):
             raise ValueError(f"--processes is for one run of {algo}. To try several settings at once, use --n-jobs.")
         # These callbacks count the steps of their own process alone.
         self.eval_freq, self.save_freq = (
             -(-steps // n_processes) if steps > 0 else steps for steps in (self.eval_freq, self.save_freq)
         )
-        vars(self)["shows_progress"], self.show_progress = self.show_progress, False
+        if self.algo == algo and self.show_progress:  # so would the Zoo's bar, which also counts envs that wait
+            self.callbacks, self.show_progress = [ProgressBar(), *self.callbacks], False
         _zoo_create_callbacks(self)
 
     def learn(self: ExperimentManager, model: Any) -> None:
         without_callbacks = copy(self)
         without_callbacks.callbacks, without_callbacks.verbose = [], 0
-        options = {"n_processes": n_processes, "make_env": partial(_helpers_envs, without_callbacks)}
-        learn = partial(model.learn, progress_bar=vars(self)["shows_progress"], **options)
+        learn = partial(model.learn, n_processes=n_processes, make_env=partial(_helpers_envs, without_callbacks))
         _zoo_learn(self, SimpleNamespace(learn=learn, env=model.env))  # type: ignore[arg-type]
 
-    several = n_processes > 1
-    ExperimentManager.create_callbacks = create_callbacks if several else _zoo_create_callbacks  # type: ignore[method-assign]
+    ExperimentManager.create_callbacks = create_callbacks  # type: ignore[method-assign]
     ExperimentManager.learn = learn if several else _zoo_learn  # type: ignore[method-assign]
 
 

@@ -159,15 +159,15 @@ def test_observations_that_no_policy_reads(space, n_features):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda wrap: gym.make_vec("Blackjack-v1", 2, wrappers=[wrap]),
-        lambda wrap: make_vec_env("Blackjack-v1", 2, wrapper_class=wrap),
+        lambda wrap: gym.vector.SyncVectorEnv([lambda: wrap(Noise(spaces.Discrete(3, start=1)))] * 2),
+        lambda wrap: make_vec_env(lambda: Noise(spaces.Discrete(3, start=1)), 2, wrapper_class=wrap),
     ],
     ids=["gymnasium", "sb3"],
 )
 def test_a_vector_env_is_wrapped_copy_by_copy(make):
     advice = refusal(make(lambda env: env))
     assert "each copy" in advice
-    assert trained(make(partial(follow, advice))).observation_space.shape == (32 + 11 + 2,)
+    assert trained(make(partial(follow, advice))).observation_space.shape == (3,)
 
 
 def test_an_lstm_and_multi_discrete_observations():
