@@ -60,6 +60,7 @@ class Episodes:
     :param log_ratios: For each step, log pi(action) - log pi_reference(action), if there is a reference policy.
     :param kl_coef: The returns are those of the rewards less this times the ``log_ratios``.
     :param of_all_ranks: In distributed training, the size of the whole batch.
+    :param truncated: For each episode, whether a time limit ended it.
     """
 
     observations: Observations
@@ -77,6 +78,7 @@ class Episodes:
     log_ratios: np.ndarray | None = None
     kl_coef: float = 0.0
     of_all_ranks: Census | None = None
+    truncated: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -277,7 +277,8 @@ class REINFORCE(OnPolicyAlgorithm):
             iteration, first_step = 0, self.num_timesteps
             budget = 0 if self._n_updates else total_timesteps - first_step
             if budget:
-                self._symptoms = Symptoms(self._as_built == new_weights.checksums(self.policy), budget)
+                self._symptoms = Symptoms(self._as_built == new_weights.checksums(self.policy))
+            self._symptoms.budget = budget
             warned = warn_of_few_updates(budget, 1 if self.n_episodes else self.n_steps * self._n_envs_in_all)
             with self._watching_for_resets(self.env, callback):
                 callback.on_training_start(StepLocals(locals()), globals())

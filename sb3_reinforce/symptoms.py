@@ -29,6 +29,7 @@ LOW_SIGMA = 0.05  # in half-widths of the bounds
 UNIT_GAUSSIAN_ENTROPY = 0.5 * np.log(2 * np.pi * np.e)
 MOST_STEPS = 0.6  # an env that takes a step to reset wastes up to half, whatever the user does
 ROUNDING = 1e-9  # as a share of a return
+DRIFT = 0.05  # by which VecNormalize's scale may change during a window, after the first
 
 
 class NotLearningWarning(UserWarning):
@@ -38,17 +39,22 @@ class NotLearningWarning(UserWarning):
 class Outcomes(NamedTuple):
     """What became of some episodes. Each array has one entry per episode."""
 
-    totals: np.ndarray  # NaN where the true return is unknown
-    timings: np.ndarray  # the sum of reward * step index, since under a discount an earlier reward is a better one
+    totals: np.ndarray  # before any normalisation, or NaN where that is unknown
+    learned_totals: np.ndarray  # of the rewards that are learned from
+    timings: np.ndarray  # when the rewards came, since under a discount an earlier one is a better one
+    last_rewards: np.ndarray
+    truncated: np.ndarray
     lengths: np.ndarray
     steps_on_bounds: np.ndarray  # for the part of the action that was there most often
 
     @classmethod
-    def of(cls, episodes: Episodes, true_totals: np.ndarray, actor: Actor) -> "Outcomes":
-        # Under VecNormalize the rewards' scale drifts, so their timing is judged by their signs.
-        signs = np.sign(episodes.rewards) * (episodes.gamma < 1)
-        timings = np.add.reduceat(signs * episodes.times, episodes.first_steps)
-        return cls(true_totals, timings, episodes.lengths, _steps_on_bounds(episodes, actor))
+    def of(cls, episodes: Episodes, totals: np.ndarray, actor: Actor) -> "Outcomes":
+        assert episodes.truncated is not None
+        timings = np.add.reduceat(np.sign(episodes.rewards) * episodes.times, episodes.first_steps) * (
+            episodes.gamma < 1
+        )
+        last_rewards, on_bounds = episodes.rewards[episodes.last_steps], _steps_on_bounds(episodes, actor)
+        return cls(totals, episodes.totals, timings, last_rewards, episodes.truncated, episodes.lengths, on_bounds)
 
     @classmethod
     def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
@@ -73,7 +79,7 @@ class Batches(NamedTuple):
     outcomes: Outcomes
     n_steps: float  # that the envs took
     n_discarded: float
-    n_not_exploring: float  # the steps of the batches whose policy was all but deterministic
+    n_not_exploring: float = 0  # the steps of the batches whose policy was all but deterministic
 
     @classmethod
     def joined(cls, parts: Sequence["Batches"]) -> "Batches":
@@ -90,68 +96,90 @@ class Batches(NamedTuple):
 
 
 @dataclass
+class Record:
+    """What a run's earlier episodes tell about its present ones."""
+
+    start: Outcomes  # the first few
+    stuck_at_once: bool  # whether a new policy had stopped exploring, or sat on its bounds, by the end of those
+    varied: bool = False  # whether any two episodes have differed
+    peak: float = -np.inf  # the highest mean return of a window, less its margin
+    n_windows: int = 0
+    n_endings: int = 0  # the episodes that ended before any time limit
+    ending_rewards: float = 0.0  # the sum of their last rewards
+
+    def add(self, window: Outcomes) -> None:
+        self.varied |= not (window.like(self.start.totals[0]).all() and (window.timings == self.start.timings[0]).all())
+        if self.n_windows:  # under VecNormalize the totals are a Monitor's, which may sit beneath a shaped reward
+            self.varied |= np.ptp(window.learned_totals) > DRIFT * np.abs(window.learned_totals).max()
+        self.peak = max(self.peak, *(each.mean - each.margin for each in (self.start, window)))
+        self.n_windows += 1
+        self.n_endings += int(np.count_nonzero(~window.truncated))
+        self.ending_rewards += window.last_rewards[~window.truncated].sum()
+
+    def why_poor(self, recent: Outcomes) -> str | None:
+        half_of_the_gain = max(self.peak - self.start.mean, 0) / 2
+        if recent.mean + recent.margin < self.peak - half_of_the_gain:
+            return f"the mean return has fallen to {recent.mean:.4g}, from at least {self.peak:.4g}"
+        if self.stuck_at_once and recent.mean <= self.start.mean + self.start.margin:
+            return f"the mean return of {recent.mean:.4g} is no better than at the start"
+        if self.misses_a_goal(recent):
+            return "its episodes run to the time limit, although earlier ones reached a goal"
+        return None
+
+    def misses_a_goal(self, recent: Outcomes) -> bool:
+        """An ending is taken for a goal, and not for a crash, if on average it costs less than two steps of waiting."""
+        if recent.truncated.mean() < NEARLY_ALL or not self.n_endings or not recent.mean <= 0:
+            return False
+        return self.ending_rewards / self.n_endings > 2 * recent.last_rewards[recent.truncated].mean()
+
+
+@dataclass
 class Symptoms:
     """Watches the batches that a model learns from, and gives each warning once."""
 
     from_scratch: bool = False  # a policy that has learned before may be at its best from the start
-    budget: float = 0  # the steps of the first call to learn; a short run hears of a symptom by its middle
-
+    budget: float = 0  # during a new model's first call to learn, which hears of a symptom by its middle
     latest: Batches | None = None  # a batch that has been played, and awaits its update
     window: list[Batches] = field(default_factory=list)
     n_episodes: int = 0  # in the window
     n_steps: float = 0
-    start: Batches | None = None  # the first few batches
-    varied: bool = False  # whether any two episodes have differed
-    peak: float = -np.inf  # the highest mean return so far, less its margin
-    longest: int = 0  # the longest episode, which is taken for the time limit
-    best_short: float = -np.inf  # the highest return of any shorter episode
-    best_longest: float = -np.inf  # and of the longest ones, which a still longer one would make short
+    record: Record | None = None
     lasted: dict[str, float] = field(default_factory=dict)  # the steps for which each present symptom has lasted
     warned: set[str] = field(default_factory=set)
 
     def after_playing(self, outcomes_by_rank: Sequence[Outcomes], n_steps: int, n_used: int) -> None:
-        self.latest = Batches(Outcomes.joined(outcomes_by_rank), n_steps, n_steps - n_used, 0)
+        self.latest = Batches(Outcomes.joined(outcomes_by_rank), n_steps, n_steps - n_used)
 
     def after_update(self, actor: Actor, entropy: float, objective: str | None) -> None:
         """``entropy`` is the batch's mean per step. ``objective`` is None if a callback has replaced the returns."""
-        batch, self.latest = self.latest, None
-        if batch is None:  # a subclass has collected it, or the watch has begun anew since
+        if self.latest is None:  # a subclass has collected the batch, or the reward_fn has changed since
             return
-        self.window.append(batch._replace(n_not_exploring=batch.n_steps * _is_not_exploring(actor, entropy)))
+        batch = self.latest._replace(n_not_exploring=self.latest.n_steps * _is_not_exploring(actor, entropy))
+        self.latest = None
+        self.window.append(batch)
         self.n_episodes, self.n_steps = self.n_episodes + len(batch.outcomes.totals), self.n_steps + batch.n_steps
         if self.n_episodes < WINDOW_EPISODES:
             return
-        if self.start is None:
-            self.start = Batches.joined(self.window)
-            self.peak = self.start.outcomes.mean - self.start.outcomes.margin
-        if self.n_steps < WINDOW_STEPS:
-            return
-        recent = Batches.joined(self.window)
-        self.window, self.n_episodes, self.n_steps = [], 0, 0
-        self._remember(recent.outcomes, self.start.outcomes)
+        if self.record is None:
+            stuck = self.from_scratch and (batch.not_exploring or batch.on_bounds)
+            self.record = Record(Batches.joined(self.window).outcomes, stuck)
+        if self.n_steps >= WINDOW_STEPS:
+            recent = Batches.joined(self.window)
+            self.window, self.n_episodes, self.n_steps = [], 0, 0
+            self.record.add(recent.outcomes)
+            self._warn_of_lasting(list(self._diagnose(recent, self.record, objective)), recent.n_steps, batch.n_steps)
 
-        present = list(self._diagnose(recent, self.start, objective))
-        self.lasted = {name: self.lasted.get(name, 0) + recent.n_steps for name, _, _ in present}
+    def _warn_of_lasting(self, present: list[tuple[str, float, str]], window_steps: float, batch_steps: float) -> None:
+        self.lasted = {name: self.lasted.get(name, 0) + window_steps for name, _, _ in present}
         for name, patience, message in present:
-            patience = max(patience, PATIENCE_IN_BATCHES * batch.n_steps)
-            if self.budget >= WINDOW_STEPS:
-                patience = min(patience, self.budget / 2)
+            patience = min(max(patience, PATIENCE_IN_BATCHES * batch_steps), self.budget / 2 or np.inf)
             if self.lasted[name] >= patience and name not in self.warned:
                 self.warned.add(name)
-                warnings.warn(f'{message} See "Why isn\'t it learning?" in the manual.', NotLearningWarning, 4)
+                warnings.warn(f'{message} See "Why isn\'t it learning?" in the manual.', NotLearningWarning, 5)
 
-    def _remember(self, recent: Outcomes, start: Outcomes) -> None:
-        self.varied |= not (recent.like(start.totals[0]).all() and (recent.timings == start.timings[0]).all())
-        self.peak = max(self.peak, recent.mean - recent.margin)
-        if recent.lengths.max() > self.longest:
-            self.best_short, self.best_longest = max(self.best_short, self.best_longest), -np.inf
-            self.longest = recent.lengths.max()
-        is_short = recent.lengths < self.longest
-        self.best_short = recent.totals[is_short].max(initial=self.best_short)
-        self.best_longest = recent.totals[~is_short].max(initial=self.best_longest)
-
-    def _diagnose(self, recent: Batches, start: Batches, objective: str | None) -> Iterator[tuple[str, float, str]]:
+    def _diagnose(self, recent: Batches, record: Record, objective: str | None) -> Iterator[tuple[str, float, str]]:
         """The name, the patience and the message of each symptom that these batches show."""
+        outcomes = recent.outcomes
         if recent.n_discarded > MOST_STEPS * recent.n_steps:
             message = (
                 f"{recent.n_discarded / recent.n_steps:.0%} of the steps are being discarded, because this vector "
@@ -159,8 +187,7 @@ class Symptoms:
                 "with a larger n_steps or n_episodes or with fewer copies, or use SB3's make_vec_env, whose envs wait."
             )
             yield "discarding", PATIENCE, message
-        outcomes = recent.outcomes
-        if objective and self.from_scratch and not self.varied:
+        if objective and self.from_scratch and not record.varied:
             message = (
                 f"Every episode so far has had the same return, {outcomes.mean:.6g}, so there is no signal to learn "
                 "from. Check that the reward depends on the actions. If it comes only at a goal, make that easier to "
@@ -169,7 +196,7 @@ class Symptoms:
             yield "no signal", PATIENCE_WITH_EQUAL_RETURNS, message
         if objective != "mean":  # the mean return may then rightly fall
             return
-        poor = self._why_poor(outcomes, start)
+        poor, usual = record.why_poor(outcomes), float(np.median(outcomes.totals))
         if poor and recent.on_bounds:
             message = (
                 f"The actions sit on their bounds, where all that overshoot have the same effect, and {poor}. Check "
@@ -184,33 +211,13 @@ class Symptoms:
                 "with ent_coef or action_std."
             )
             yield "not exploring", PATIENCE, message
-        elif self._waits_for_the_time_limit(outcomes):
+        elif usual < 0 and outcomes.like(usual).mean() >= NEARLY_ALL and record.misses_a_goal(outcomes):
             message = (
-                f"The policy has stopped exploring: nearly every episode lasts {self.longest} steps and returns "
-                f"{np.median(outcomes.totals):.6g}, though shorter ones are possible. It may have learned to avoid "
-                "penalties without finding the goal. Mask the actions that are penalised, start nearer the goal, or "
-                "keep it exploring with ent_coef."
+                f"The policy has stopped exploring: nearly every episode runs to the time limit and returns "
+                f"{usual:.6g}, although earlier ones reached a goal. It may have learned only to avoid penalties. "
+                "Mask the actions that are penalised, start nearer the goal, or keep it exploring with ent_coef."
             )
             yield "not exploring", PATIENCE_WITH_EQUAL_RETURNS, message
-
-    def _why_poor(self, recent: Outcomes, start: Batches) -> str | None:
-        first = start.outcomes
-        half_of_the_gain = max(self.peak - first.mean, 0) / 2
-        if recent.mean + recent.margin < self.peak - half_of_the_gain:
-            return f"the mean return has fallen to {recent.mean:.4g}, from at least {self.peak:.4g}"
-        # The first mean is rough. Only a policy that was stuck from the start is asked to beat it clearly.
-        to_beat = first.mean + first.margin * (start.not_exploring or start.on_bounds)
-        if self.from_scratch and recent.mean - recent.margin <= to_beat:
-            return f"the mean return of {recent.mean:.4g} is no better than at the start"
-        if (recent.lengths == self.longest).all() and self.best_short > recent.totals.max():
-            return f"every episode runs to the time limit, though a shorter one has returned {self.best_short:.4g}"
-        return None
-
-    def _waits_for_the_time_limit(self, recent: Outcomes) -> bool:
-        """Paying for every step until the time is up looks random, but visits nothing new."""
-        usual = float(np.median(recent.totals))
-        waiting = recent.like(usual) & (recent.lengths == self.longest)
-        return usual < 0 and self.best_short > -np.inf and waiting.mean() >= NEARLY_ALL
 
 
 def _is_not_exploring(actor: Actor, entropy: float) -> bool:

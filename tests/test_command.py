@@ -91,7 +91,7 @@ def test_tensorboard_comes_with_the_extra(zoo):
 
 
 def test_tuple_observations(zoo, capsys):
-    zoo(f"train --env Blackjack-v1 {SHORT} -params n_steps:200")
+    zoo(f"train --env Blackjack-v1 {SHORT} -params n_steps:200 normalize:True frame_stack:2")
     zoo("evaluate --env Blackjack-v1 --episodes 5")
     zoo("enjoy --env Blackjack-v1 --no-render -n 10")
     printed = capsys.readouterr().out

@@ -61,8 +61,17 @@ OUTCOMES = {
 }
 
 
+@pytest.fixture
+def greenhouse(tmp_path, monkeypatch):
+    """The block that readers are told to save as a module."""
+    code = blocks(PAGES["your-env"], "python")[0]
+    (tmp_path / "greenhouse.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    return code
+
+
 @pytest.mark.parametrize("name", CODE, ids=lambda page: f"{page.parent.name}-{page.stem}")
-def test_code_blocks(name, tmp_path, monkeypatch, capsys):
+def test_code_blocks(name, greenhouse, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for key, value in {**LOOPBACK, "MASTER_PORT": free_port(), "RANK": "0", "WORLD_SIZE": "1"}.items():
         monkeypatch.setenv(key, value)
@@ -75,8 +84,9 @@ def test_code_blocks(name, tmp_path, monkeypatch, capsys):
         return model
 
     monkeypatch.setattr(REINFORCE, "learn", learn_briefly)
+    code = CODE[name].removeprefix(greenhouse)
     try:
-        exec(compile(CODE[name].replace("Taxi-v4", TAXI), page, "exec"), found)
+        exec(compile(code.replace("Taxi-v4", TAXI), page, "exec"), found)
         assert OUTCOMES[page](found, capsys.readouterr().out)
         assert len(moved) >= (".learn(" in CODE[name]) and all(0 < change < np.inf for change in moved)
     finally:
@@ -93,12 +103,10 @@ SMALLER = {
 SMALLER |= {"enjoy": "-n 5", "record_video": "-n 2", "plot_train": "-w 2"}
 
 
-@pytest.mark.filterwarnings("ignore:.*out of date", "ignore:A batch has about", "ignore:.*Overriding environment")
+@pytest.mark.filterwarnings("ignore:.*out of date", "ignore:A batch has about")
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if blocks(text, "sh")])
-def test_shell_blocks(page, zoo, monkeypatch):
+def test_shell_blocks(page, greenhouse, zoo, monkeypatch):
     learn, python = REINFORCE.learn, blocks(PAGES[page], "python")
-    if page == "your-env":
-        Path("greenhouse.py").write_text(python[0])
     for line in "".join(blocks(PAGES[page], "sh")).splitlines():
         match shlex.split(line, comments=True):
             case ["sb3-reinforce", command, *arguments]:

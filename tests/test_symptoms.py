@@ -9,7 +9,7 @@ import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_reinforce import REINFORCE, NotLearningWarning
+from sb3_reinforce import REINFORCE, NotLearningWarning, symptoms
 from tests.envs import Bandit, Scripted, box
 from tests.helpers import Hooks
 
@@ -34,6 +34,7 @@ class Corridor(gym.Env):
         self.length, self.rewards, self.goal = length, (moving, staying), goal
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
         self.place = self.time = 0
         return np.float32([0]), {}
 
@@ -49,8 +50,10 @@ def test_no_signal(options):
     assert "the same return, -200" in message and "no signal" in message
 
 
-def test_a_warning_comes_once():
-    assert len(told(new(Scripted([0] * 50)), 30_000)) == 1
+def test_later_calls_wait_for_the_whole_patience(monkeypatch):
+    monkeypatch.setattr(symptoms, "PATIENCE_WITH_EQUAL_RETURNS", 20_000)
+    model = new(Scripted([0] * 50), n_steps=1000)
+    assert [len(told(model, n_steps)) for n_steps in (1000, 18_000, 1000, 5000)] == [0, 0, 1, 0]
 
 
 def test_no_signal_beneath_normalised_rewards():
@@ -69,14 +72,21 @@ def test_a_policy_that_collapses_and_the_advice():
     assert told(new("CartPole-v1", learning_rate=0.01), 20_000) == []
 
 
+def test_a_gaussian_that_is_too_narrow_to_explore():
+    env = Bandit(lambda action: -((action[0] - 0.5) ** 2), box(1))
+    for log_std_init, n_warnings in ((-7, 1), (-1, 0)):
+        messages = told(new(env, learning_rate=1e-8, policy_kwargs={"log_std_init": log_std_init}), 10_000)
+        assert ["stopped exploring" in each and "no better than" in each for each in messages] == [True] * n_warnings
+
+
 def test_a_policy_that_gives_up_a_goal_which_it_has_seen():
     [message] = told(new(Corridor(14, moving=-1, staying=0, goal=18), gamma=1, n_steps=1000), 30_000)
-    assert "stopped exploring" in message and "a shorter one has returned 4" in message
+    assert "stopped exploring" in message and "earlier ones reached a goal" in message
 
 
 def test_a_policy_that_avoids_penalties_until_the_time_is_up():
-    [message] = told(new(Corridor(12, moving=-5), gamma=1), 30_000)
-    assert "stopped exploring" in message and "lasts 20 steps and returns -20" in message
+    [message] = told(new(Corridor(14, moving=-5, goal=55), gamma=1), 30_000)
+    assert "stopped exploring" in message and "time limit and returns -20" in message
 
 
 def test_actions_on_their_bounds_and_the_advice():
@@ -95,15 +105,23 @@ def test_discarded_steps_and_the_advice():
     assert told(new(make(), n_episodes=1000), 15_000) == []
 
 
-class Lottery(Bandit):
+class Tightrope(Corridor):
+    """Action 0 goes on until the time is up, and action 1 ends the episode with a random reward."""
+
+    def __init__(self, going_on, endings):
+        self.going_on, self.endings = going_on, endings
+
     def step(self, action):
-        return self.observation, 1.0 if action else 5.0 * (self.np_random.random() < 0.1), True, False, {}
+        self.time += 1
+        reward = self.np_random.choice(self.endings) if action else self.going_on
+        return np.float32([0]), reward, bool(action), self.time == 4, {}
 
 
 HEALTHY = {
     "a shortest path": lambda: new(Corridor(5), n_steps=400),
     "the same reward, but sooner": lambda: new(Corridor(2, moving=0, staying=0, goal=1), gamma=0.9),
-    "a safe arm beside a worse one that sometimes pays more": lambda: new(Lottery(None), n_steps=200),
+    "a cost for each step, and a crash": lambda: new(Tightrope(-1, [-100]), n_steps=200),
+    "a wage, and a gamble that sometimes pays more": lambda: new(Tightrope(1, [0] * 19 + [10]), n_steps=200),
     "the best action on a bound": lambda: new(Bandit(lambda action: float(action[0]), box(1)), n_steps=200),
 }
 
@@ -125,6 +143,23 @@ def test_a_solved_task_is_silent_when_it_goes_on(tmp_path):
     twin = new(Corridor(5))
     twin.set_parameters(tmp_path / "model")
     assert told(twin, 10_000) == []
+
+
+def test_full_force_amid_noise_is_silent():
+    """The gain is too small beside the noise to show in the mean returns."""
+    rng = np.random.default_rng(0)
+    model = new(Bandit(lambda action: action[0] + 100 * rng.normal(), box(1)), learning_rate=1e-8)
+    push = Hooks(rollout_start=lambda _: model.policy.action_net.bias.data.fill_(5 * bool(model.num_timesteps)))
+    assert told(model, 15_000, callback=push) == [] and model.rollout_buffer.actions.mean() > 4
+
+
+def test_shaping_between_a_monitor_and_normalisation_is_a_signal():
+    class Shaped(gym.Wrapper):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + action / 2, *rest
+
+    assert told(new(VecNormalize(make_vec_env(lambda: Scripted([-1] * 20), 8, wrapper_class=Shaped))), 15_000) == []
 
 
 def test_rewards_from_a_callback_are_a_signal():

@@ -148,7 +148,7 @@ class Collector:
         return TorchSampler(actor, rng, self.env.num_envs, self.shares_starts)
 
     def _finish(self, recording: Recording, actor: Actor, options: Options) -> Episodes:
-        episodes, truncated = recording.finish(by_group=self.shares_starts)
+        episodes = recording.finish(by_group=self.shares_starts)
         actor.real_observation = take(episodes.observations, [0])
         assert options.gamma is not None and not callable(options.kl_coef)
         episodes.gamma, episodes.estimator = options.gamma, options.estimator
@@ -159,7 +159,7 @@ class Collector:
             episodes.kl_coef = options.kl_coef
         if options.bootstrap_truncated:
             episodes.final_values = np.zeros(episodes.n_episodes)
-            if len(truncated):
+            if len(truncated := np.flatnonzero(episodes.truncated)):  # type: ignore[arg-type]
                 observations = episodes.final_observations_of(truncated)
                 episodes.final_values[truncated] = actor.values_after(episodes, truncated, observations)
         return episodes

@@ -153,8 +153,8 @@ class Recording:
         self._rewards = Column(np.empty(0))
         self._masks: Any = None if masks is None else Column(masks)
 
-    def finish(self, by_group: bool) -> tuple[Episodes, np.ndarray]:
-        """The finished episodes, and the numbers among them of those that a time limit ended."""
+    def finish(self, by_group: bool) -> Episodes:
+        """The finished episodes."""
         lengths, groups = np.array(self.lengths), np.array(self.groups)
         kept = np.flatnonzero(lengths)
         if by_group:
@@ -163,7 +163,7 @@ class Recording:
         if len(self._episode_of_env) > 1 or len(rewards) > lengths.sum() or np.any(np.diff(kept) < 0):
             rewards, order = self._sorted(rewards, lengths, kept)
         numbers = kept.tolist()
-        episodes = Episodes(
+        return Episodes(
             self._observations.finish(order),
             self._actions.finish(order),
             rewards,
@@ -172,8 +172,8 @@ class Recording:
             groups=groups[kept] if by_group else None,
             statistics=[self.statistics[number] for number in numbers],
             endings=[self.endings[number] for number in numbers],
+            truncated=np.bincount(self.truncated, minlength=len(lengths))[kept] > 0,
         )
-        return episodes, np.flatnonzero(np.bincount(self.truncated, minlength=len(lengths))[kept])
 
     def _sorted(self, rewards: np.ndarray, lengths: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rewards of the kept episodes, episode after episode, and the recorded rows in that order."""

@@ -29,12 +29,13 @@ def evaluate() -> None:
         args.exp_id, args.folder, args.algo, args.env, args.load_best, args.load_checkpoint, args.load_last_checkpoint
     )
     model = utils.ALGOS[args.algo].load(model_path, device=args.device)
-    print(f"{model_path}, over {args.episodes} episodes of {args.env.gym_id}:")
-    for kind in args.kinds or ["sampled", "deterministic"]:
-        with closing(_env_as_trained(args, Path(folder, args.env))) as env:
+    with closing(_env_as_trained(args, Path(folder, args.env))) as env:
+        print(f"{model_path}, over {args.episodes} episodes of {args.env.gym_id}:")
+        for kind in args.kinds or ["sampled", "deterministic"]:
             returns = _returns(model, env, args.episodes, args.seed, kind == "deterministic")
-        mean, margin = np.mean(returns), stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-        print(f"{kind} actions: mean return {mean:,.6g} (95% interval {mean - margin:,.6g} to {mean + margin:,.6g})")
+            mean, margin = np.mean(returns), stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
+            interval = f"95% interval {mean - margin:,.6g} to {mean + margin:,.6g}"
+            print(f"{kind} actions: mean return {mean:,.6g} ({interval})")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -73,6 +74,7 @@ def _returns(model: BaseAlgorithm, env: VecEnv, n_episodes: int, seed: int, dete
     """The Monitor's, so that wrappers which alter the rewards or end an episode at each life do not count."""
     if not isinstance(model, REINFORCE):
         model.set_random_seed(seed)
+        env.seed(seed)
         return evaluate_policy(model, env, n_episodes, deterministic, return_episode_rewards=True)[0]  # type: ignore[return-value]
     returns: list[float] = []
     while len(returns) < n_episodes:  # a few at a time, so that their observations fit in memory

@@ -16,7 +16,8 @@ from sb3_reinforce.collecting.temporary_changes import Replaced
 
 NOTHING_TO_PLOT = (
     "There is nothing to plot. Check the env's name (-e) and the folder of the logs (-f). plot_train needs a run with "
-    "at least as many episodes as its window (-w, 100 by default), and the others need runs with evaluations."
+    "at least as many episodes as its window (-w, 100 by default), and for -y success an env that reports it. "
+    "The others need runs with evaluations."
 )
 
 

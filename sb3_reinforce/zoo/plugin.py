@@ -23,6 +23,7 @@ from sb3_reinforce.zoo import PRESETS, config, processes, search_space
 NAME = "reinforce"
 _zoo_read_hyperparameters = ExperimentManager.read_hyperparameters
 _zoo_create_envs = ExperimentManager.create_envs
+_zoo_maybe_normalize = ExperimentManager._maybe_normalize
 _zoo_objective = ExperimentManager.objective
 _zoo_create_test_env = utils.create_test_env
 
@@ -35,6 +36,7 @@ def install(n_processes: int) -> None:
     # The methods are replaced on the class, so that scripts which have already imported it get them too.
     ExperimentManager.read_hyperparameters = _read_hyperparameters  # type: ignore[method-assign]
     ExperimentManager.create_envs = _create_envs  # type: ignore[method-assign]
+    ExperimentManager._maybe_normalize = _maybe_normalize  # type: ignore[method-assign]
     ExperimentManager.objective = _objective  # type: ignore[method-assign]
     # Importing rl_zoo3.enjoy here would slow every command. If it is imported later, it takes the replaced function.
     for module in filter(None, (rl_zoo3, utils, sys.modules.get("rl_zoo3.enjoy"))):
@@ -74,6 +76,11 @@ def _create_envs(self: ExperimentManager, n_envs: int, eval_env: bool = False, n
     return _with_masks(env, vars(self).get("policy_name")) if self.algo == NAME else env
 
 
+def _maybe_normalize(self: ExperimentManager, env: VecEnv, eval_env: bool) -> VecEnv:
+    """The Zoo calls this after the config's wrappers and before its own, which cannot take tuples."""
+    return _zoo_maybe_normalize(self, without_tuples(env) if self.algo == NAME else env, eval_env)
+
+
 def _objective(self: ExperimentManager, trial: optuna.Trial) -> float:
     try:
         return _zoo_objective(self, trial)
@@ -85,10 +92,14 @@ def _objective(self: ExperimentManager, trial: optuna.Trial) -> float:
 
 
 def _create_test_env(*args: Any, **kwargs: Any) -> VecEnv:
-    return _with_masks(_zoo_create_test_env(*args, **kwargs), (kwargs.get("hyperparams") or {}).get("policy"))
+    settings = kwargs.get("hyperparams") or {}
+    if settings:  # tuples are flattened at the same place as in training
+        own, flatten = settings.get("vec_env_wrapper") or [], f"{without_tuples.__module__}.{without_tuples.__name__}"
+        settings["vec_env_wrapper"] = [*(own if isinstance(own, list) else [own]), flatten]
+    return _with_masks(_zoo_create_test_env(*args, **kwargs), settings.get("policy"))
 
 
 def _with_masks(env: VecEnv, policy_name: Any) -> VecEnv:
     """The Zoo never passes masks to ``predict``. Those in an info show only after a reset, so the name decides."""
     is_maskable = takes_masks(POLICY_ALIASES.get(policy_name, object))
-    return VecActionMasks(env) if is_maskable or env.has_attr("action_masks") else without_tuples(env)
+    return VecActionMasks(env) if is_maskable or env.has_attr("action_masks") else env
