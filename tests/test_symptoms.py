@@ -26,7 +26,7 @@ def new(env, **options):
 
 
 class Corridor(gym.Env):
-    """Action 0 leads towards a goal, action 1 stays, and the time is up after 20 steps."""
+    """Action 0 leads towards a goal, any other stays, and the time is up after 20 steps."""
 
     observation_space, action_space = box(1, bound=20), gym.spaces.Discrete(2)
 
@@ -41,7 +41,7 @@ class Corridor(gym.Env):
     def step(self, action):
         self.place, self.time = self.place + (action == 0), self.time + 1
         arrived = self.place == self.length
-        return np.float32([self.place]), self.rewards[action] + self.goal * arrived, arrived, self.time == 20, {}
+        return np.float32([self.place]), self.rewards[min(action, 1)] + self.goal * arrived, arrived, self.time == 20, {}
 
 
 @pytest.mark.parametrize("options", [{}, {"baseline": None, "learning_rate": 0.001}, {"bootstrap_truncated": True}])
@@ -85,7 +85,9 @@ def test_a_policy_that_gives_up_a_goal_which_it_has_seen():
 
 
 def test_a_policy_that_avoids_penalties_until_the_time_is_up():
-    [message] = told(new(Corridor(14, moving=-5, goal=55), gamma=1), 30_000)
+    env = Corridor(10, moving=-5, goal=35)
+    env.action_space = gym.spaces.Discrete(3)  # with two ways to stay, the entropy does not fall
+    [message] = told(new(env, gamma=1, n_steps=500), 25_000)
     assert "stopped exploring" in message and "time limit and returns -20" in message
 
 
