@@ -21,6 +21,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_reinforce import REINFORCE, zoo
 
 ROOT = Path(__file__).parents[1]
+PEERS = ["trpo", "ppo"]
 RUNNER = {"jobs": 1, "resume": False}
 zoo.register()
 
@@ -55,6 +56,12 @@ def preset(algo, env_id):
     entries = yaml.safe_load(path.read_text())
     earlier = (entry for name, entry in entries.items() if name.startswith(env_id.rstrip("0123456789")))
     return entries.get(env_id) or next(earlier, None) or entries["default"]
+
+
+def peer_entry(algo, env_id):
+    """A peer's preset, with any wrapper of ours, which might help it as much."""
+    wrapper = preset("reinforce", env_id).get("env_wrapper")
+    return preset(algo, env_id) | ({"env_wrapper": wrapper} if wrapper else {})
 
 
 def zoo_model(algo, env_id, entry, seed):
@@ -121,10 +128,6 @@ def curve(run, column=0, window=20):
         np.convolve(values, np.ones(window))[: len(episodes)] for values in (episodes[:, 2], np.ones(len(episodes)))
     )
     return episodes[:, column], sums / counts
-
-
-def spread(values, digits=0):
-    return f"{np.mean(values):,.{digits}f} ± {np.std(values, ddof=1):,.{digits}f}"
 
 
 def publish(name, header, rows):

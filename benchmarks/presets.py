@@ -1,13 +1,13 @@
-"""The classic-control presets run to their end, and a few updates of the Atari one."""
+"""The smaller presets run to their end, beside the defaults and the peers, and a few updates of the Atari one."""
 
 import resource
 
 import numpy as np
 
-from benchmarks.common import preset, publish, run_all, score, spread, train
+from benchmarks.common import PEERS, peer_entry, preset, publish, run_all, score, train
 
-ENVS = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0"]
-SEEDS = range(1000, 1003)
+ENVS = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "LunarLander-v3"]
+SEEDS = range(1000, 1005)
 
 
 def atari():
@@ -16,28 +16,22 @@ def atari():
     return run, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
+def row(env_id):
+    entry = preset("reinforce", env_id)
+    runs = run_all(train, [("reinforce", env_id, entry, seed) for seed in SEEDS])
+    steps, seconds = (np.mean([run[name] for run in runs]) for name in ("steps", "seconds"))
+    skip = entry["env_wrapper"][0]["rl_zoo3.wrappers.FrameSkip"]["skip"] if "env_wrapper" in entry else 1
+    plain = {"policy": "MlpPolicy", "n_timesteps": skip * entry["n_timesteps"]}
+    defaults = run_all(train, [("reinforce", env_id, plain, seed) for seed in SEEDS])
+    peers = run_all(train, [(algo, env_id, peer_entry(algo, env_id), SEEDS[0], round(seconds)) for algo in PEERS])
+    scores = [score(run) for run in runs]
+    returns = np.mean(scores), min(scores), np.mean([score(run) for run in defaults]), *(score(r, 20) for r in peers)
+    return [env_id, f"{steps:,.0f}", f"{seconds:.0f}", *(f"{value:.0f}" for value in returns)]
+
+
 def main():
-    rows = []
-    for env_id in ENVS:
-        entry = preset("reinforce", env_id)
-        runs = run_all(train, [("reinforce", env_id, entry, seed) for seed in SEEDS])
-        skip = entry["env_wrapper"][0]["rl_zoo3.wrappers.FrameSkip"]["skip"] if "env_wrapper" in entry else 1
-        plain = {"n_timesteps": skip * entry["n_timesteps"]}
-        defaults = run_all(train, [("reinforce", env_id, plain, seed) for seed in SEEDS])
-        steps, seconds = (np.mean([run[name] for run in runs]) for name in ("steps", "seconds"))
-        scores = (spread([score(run) for run in each]) for each in (runs, defaults))
-        rows.append([env_id, f"{steps:,.0f}", f"{seconds:.0f}", *scores, ""])
+    header = ["env", "steps", "CPU seconds", "the preset", "its worst seed", "the defaults", *map(str.upper, PEERS)]
+    publish("presets", header, [row(env_id) for env_id in ENVS])
     [(run, gigabytes)] = run_all(atari, [()])
-    rows.append(
-        [
-            "PongNoFrameskip-v4, the start only",
-            f"{run['steps']:,}",
-            f"{run['seconds']:.0f}",
-            f"{score(run):.0f}",
-            "",
-            f"{gigabytes:.1f} GB",
-        ]
-    )
-    publish(
-        "presets", ["env", "steps", "CPU seconds", "last 100 training episodes", "the defaults'", "peak memory"], rows
-    )
+    cells = [f"{run['steps']:,}", f"{run['seconds']:.0f}", f"{score(run):.0f}", f"{gigabytes:.1f} GB"]
+    publish("atari", ["env", "steps", "CPU seconds", "return", "peak memory"], [["PongNoFrameskip-v4", *cells]])

@@ -26,11 +26,11 @@ def median(runs, column="seconds"):
     return np.median([run[column] if run["solved"] else np.inf for run in runs])
 
 
-def race(env_id, entries):
+def race(env_id):
     """Each algorithm's runs, and the seconds that they were given."""
     results, seconds = {}, TASKS[env_id][1]
-    for algo, entry in entries.items():
-        cases = [(algo, env_id, entry, seed, seconds) for seed in SEEDS]
+    for algo in ALGOS:
+        cases = [(algo, env_id, preset(algo, env_id), seed, seconds) for seed in SEEDS]
         runs = run_all(solve, cases[:6])
         if any(run["solved"] for run in runs):  # six failures already settle the median
             runs += run_all(solve, cases[6:])
@@ -95,15 +95,11 @@ def main():
     rows, compiled = [], []
     figure, axes = plt.subplots(1, len(TASKS), figsize=(12, 3.6), layout="constrained")
     for ax, (env_id, (threshold, _)) in zip(axes, TASKS.items(), strict=True):
-        entries = {algo: preset(algo, env_id) for algo in ALGOS}
-        results = race(env_id, entries)
+        results = race(env_id)
         rows.append(table_row(f"{env_id} ({threshold})", results))
         plot(ax, env_id, results)
         if env_id in rejax_peer.CONFIGS and find_spec("rejax"):
             compiled += rows_beside_rejax(env_id, results["reinforce"][0])
-        if wrapper := entries["reinforce"].get("env_wrapper"):  # which might help the peers as much
-            wrapped = {algo: {**entry, "env_wrapper": wrapper} for algo, entry in entries.items()}
-            rows.append(table_row("the same, with our wrapper for all", race(env_id, wrapped)))
     axes[0].set_ylabel("mean of the last 20 returns")
     axes[0].legend()
     save_figure(figure, "solve")

@@ -27,7 +27,7 @@ def sample_entry(trial, env_id):
     entry = search_space.sample(trial, 0, 1, {})  # first, since it converts all that the trial has sampled
     entry["n_envs"] = 2 ** trial.suggest_int("log2_n_envs", 0, 4)
     entry["n_steps"] //= entry["n_envs"]
-    entry |= {key: value for key, value in preset("reinforce", env_id).items() if key in ("n_timesteps", "env_wrapper")}
+    entry["n_timesteps"] = preset("reinforce", env_id)["n_timesteps"]
     if trial.suggest_categorical("normalize", [False, True]):
         entry["normalize"] = {"norm_obs": True, "norm_reward": False}
     policy = f"net_arch={NETWORKS[trial.suggest_categorical('network', list(NETWORKS))]}"

@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -12,6 +13,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses
 th.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector would otherwise search all that has been imported, again and again.
 
 
 @pytest.fixture

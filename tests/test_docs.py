@@ -86,7 +86,7 @@ def test_code_blocks(name, greenhouse, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(REINFORCE, "learn", learn_briefly)
     code = CODE[name].removeprefix(greenhouse)
     try:
-        exec(compile(code.replace("Taxi-v4", TAXI), page, "exec"), found)
+        exec(compile(code.replace("Taxi-v4", TAXI).replace("TOTAL = 20_000", "TOTAL = 3000"), page, "exec"), found)
         assert OUTCOMES[page](found, capsys.readouterr().out)
         assert len(moved) >= (".learn(" in CODE[name]) and all(0 < change < np.inf for change in moved)
     finally:

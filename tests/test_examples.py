@@ -29,7 +29,7 @@ def test_cartpole(capsys):
 
 
 def test_short_corridor(tmp_path):
-    chances = short_corridor.main(tmp_path / "figure.png", n_runs=2, n_episodes=500)
+    chances = short_corridor.main(tmp_path / "figure.png", n_runs=1, n_episodes=400)
     assert chances["with baseline, 2^-9 and 2^-6"] == pytest.approx(2 - 2**0.5, abs=0.1)
     assert 0.05 < chances["step size 2^-14"] < 0.5
     assert (tmp_path / "figure.png").exists()

@@ -74,8 +74,9 @@ def unbroken(tmp_path_factory):
             hooks.model.save(folder / "scheduled")
 
     for name in RUNS:
-        train(build(name), 2).save(folder / name)
-        steps = train(build(name), 4).num_timesteps
+        model = train(build(name), 2)
+        model.save(folder / name)
+        steps = train(model, 2).num_timesteps
         models[name] = build(name).learn(steps)
     models["scheduled"] = scheduled().learn(TOTAL, Hooks(rollout_start=save))
     subprocess.run([sys.executable, "-m", __name__, folder], check=True, cwd=Path(__file__).parents[1])

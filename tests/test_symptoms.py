@@ -41,7 +41,13 @@ class Corridor(gym.Env):
     def step(self, action):
         self.place, self.time = self.place + (action == 0), self.time + 1
         arrived = self.place == self.length
-        return np.float32([self.place]), self.rewards[min(action, 1)] + self.goal * arrived, arrived, self.time == 20, {}
+        return (
+            np.float32([self.place]),
+            self.rewards[min(action, 1)] + self.goal * arrived,
+            arrived,
+            self.time == 20,
+            {},
+        )
 
 
 @pytest.mark.parametrize("options", [{}, {"baseline": None, "learning_rate": 0.001}, {"bootstrap_truncated": True}])

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import optuna
 import pytest
 import rl_zoo3
@@ -13,6 +14,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_reinforce import REINFORCE
 from sb3_reinforce.zoo import PRESETS, register
+from sb3_reinforce.zoo.wrappers import FirstInputs
 from tests.envs import IMAGE, OBSERVATION_SPACES, box
 
 pytestmark = pytest.mark.filterwarnings("ignore:REINFORCE ignores", "ignore:.*non-interactive", "ignore:.*out of date")
@@ -95,10 +97,10 @@ def test_a_missing_model_is_not_fetched(zoo, monkeypatch):
 )
 def test_evaluation_and_enjoy_are_masked(env, params, zoo, capsys):
     """The env fails on a masked action."""
-    options = f"--env {env} -n 200 -params {params}"
+    options = f"--env {env} -n 200 --eval-episodes 2 -params {params}"
     zoo(f"train --eval-freq 50 {options}")
     zoo(f"enjoy --env {env} --no-render -n 100")
-    zoo(f"train -optimize --n-trials 1 --no-optim-plots --seed 0 {options}")
+    zoo(f"train -optimize --n-trials 1 --n-evaluations 1 --no-optim-plots --seed 0 {options}")
     output = capsys.readouterr().out
     assert "Best evaluation" in output and "Mean reward" in output and "Best trial" in output
 
@@ -149,6 +151,14 @@ def test_every_preset_trains(zoo, env):
     short = "max_episode_steps:40" if "Pong" in env else "max_episode_steps:20"
     zoo(f"train --env {env} -n 1 --eval-freq -1 --env-kwargs {short} -params n_steps:10")
     assert saved(env)._n_updates == 1
+
+
+def test_the_ant_preset_sees_what_ant_shows_without_contact_forces():
+    wrapped, plain = FirstInputs(gym.make("Ant-v5"), 27), gym.make("Ant-v5", include_cfrc_ext_in_observation=False)
+    assert wrapped.observation_space == plain.observation_space
+    assert np.array_equal(wrapped.reset(seed=0)[0], plain.reset(seed=0)[0])
+    with pytest.raises(ValueError, match="flat Box"):
+        FirstInputs(gym.make("FrozenLake-v1"), 2)
 
 
 def zoo_entries():

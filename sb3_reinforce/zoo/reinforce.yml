@@ -32,14 +32,10 @@ CartPole-v1:
 
 Acrobot-v1:
   policy: LinearPolicy
-  n_timesteps: 60_000
-  # Holding each action for two steps lets a random policy swing up, which gives the first signal.
-  env_wrapper:
-    - rl_zoo3.wrappers.FrameSkip: {skip: 2}
-  n_steps: 300
-  gamma: 0.985
-  update: natural
-  update_kwargs: {target_kl: lin_0.08, damping: 0.15, fisher_steps: 512}
+  n_timesteps: 120_000
+  n_steps: 500
+  gamma: 0.99
+  update_kwargs: {target_kl: lin_0.08}
 
 Pendulum-v1:
   policy: MlpPolicy
@@ -76,24 +72,7 @@ MountainCarContinuous-v0:
   update: natural
   update_kwargs: {target_kl: 0.02}
 
-# Box2D
-
-LunarLander-v3:
-  policy: MlpPolicy
-  n_timesteps: 700_000
-  # A landing counts only once the engines have been off for a while, which held actions make likelier.
-  env_wrapper:
-    - rl_zoo3.wrappers.FrameSkip: {skip: 4}
-  n_steps: 2000
-  gamma: 0.98
-  ent_coef: lin_0.5
-  baseline: value
-  baseline_kwargs: {n_epochs: 3}
-  policy_kwargs: dict(activation_fn=nn.ReLU)
-  update: natural
-  update_kwargs: {target_kl: lin_0.03, damping: 0.03}
-
-# MuJoCo. The envs differ only in their discount and in how much they explore.
+# MuJoCo. Each env has its own discount and its own sigma. Swimmer and Ant need a little more.
 
 Hopper-v5: &locomotion
   policy: MlpPolicy
@@ -102,7 +81,7 @@ Hopper-v5: &locomotion
   n_steps: 2000
   baseline: value
   baseline_kwargs: {learning_rate: 0.002, n_epochs: 3}
-  update_kwargs: {target_kl: 0.015, momentum: 0.5, damping: 1, cg_iterations: 20, fisher_steps: 2048}
+  update_kwargs: &step {target_kl: 0.015, momentum: 0.5, damping: 1, cg_iterations: 20, fisher_steps: 2048}
   gamma: 0.995
   # A learned sigma shrinks before the robot has left its habit of diving forward. As this one falls, so do the steps.
   action_std: lin_0.9
@@ -114,8 +93,13 @@ Walker2d-v5:
 
 Swimmer-v5:
   <<: *locomotion
-  gamma: 0.999 # a stroke pays off only hundreds of steps later
+  gamma: 1 # a stroke pays off only hundreds of steps later
   action_std: lin_1.2
+  # With two layers, one seed in five folds up once and holds that pose. Four tell the poses apart better.
+  policy_kwargs: &deep {net_arch: {pi: [64, 64, 64, 64], vf: [64, 64]}}
+  baseline: linear
+  baseline_kwargs: {}
+  update_kwargs: {<<: *step, damping: 2}
 
 HalfCheetah-v5:
   <<: *locomotion
@@ -126,3 +110,8 @@ Ant-v5:
   <<: *locomotion
   gamma: 0.978
   action_std: lin_0.16 # more noise throws the ant onto its back, where its episode goes on
+  policy_kwargs: *deep
+  update_kwargs: {<<: *step, target_kl: 0.025}
+  # The other 78 inputs are contact forces, which add more noise than they tell. Ant-v4 leaves them out too.
+  env_wrapper:
+    - sb3_reinforce.zoo.wrappers.FirstInputs: {n: 27}
