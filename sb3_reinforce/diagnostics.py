@@ -37,9 +37,9 @@ CRITIC_PASSES = 8  # a new critic needs more steps than one pass gives
 class Estimate(NamedTuple):
     """A measured value with its approximate 95% interval."""
 
-    value: float
-    low: float
-    high: float
+    value: float  #: What was measured.
+    low: float  #: The lower end of the interval.
+    high: float  #: The upper end.
 
     def __str__(self) -> str:
         return f"{self.value:.3g} ({self.low:.3g} to {self.high:.3g})"

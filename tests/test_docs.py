@@ -54,7 +54,9 @@ OUTCOMES = {
     "not-learning": lambda _, printed: [0 <= float(mean) <= 1 for mean in printed.split()] == [True, True],
     "options": lambda found, printed: float(printed) == found["model"].fitted_baseline.value > 1,
     "saving": lambda found, _: found["resumed"].num_timesteps == found["unbroken"].num_timesteps >= found["TOTAL"],
-    "search": lambda found, _: found["best"].total == found["samples"].totals.max() and found["model"].kl_coef,
+    "search-and-fine-tuning": lambda found, _: (
+        found["best"].total == found["samples"].totals.max() and found["model"].kl_coef
+    ),
     "variance": lambda found, printed: found["statistics"].variance.low > 0 and printed.count("reward_to_go") == 3,
     "your-env": lambda found, printed: "Thermostat: 68.0" in printed and 0 < found["watts"][0] < 40_000,
     "zoo": lambda found, _: found["ALGOS"]["reinforce"] is REINFORCE,
@@ -149,3 +151,7 @@ def test_the_tests_that_the_manual_names_exist():
 def test_every_logged_metric_is_explained(update):
     model = REINFORCE("MlpPolicy", "Pendulum-v1", n_steps=1, update=update).learn(1, log_interval=None)
     assert [key for key in model.logger.name_to_value if f"{key.split('/')[1]}`" not in PAGES["logging"]] == []
+
+
+def test_no_page_has_a_name_that_sphinx_overwrites():
+    assert not PAGES.keys() & {"search", "genindex", "py-modindex"}
