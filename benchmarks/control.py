@@ -41,6 +41,8 @@ def plot(results):
             curves = {algo.upper(): [curve(run, index) for run in runs[env_id]] for algo, runs in results.items()}
             plot_curves(curves, unit, "mean of the last 20 returns" if env_id == ENVS[0] else "", ax)
         column[0].set_title(env_id)
+    for ax in axes.flat[1:]:
+        ax.get_legend().remove()
     save_figure(figure, "control")
 
 

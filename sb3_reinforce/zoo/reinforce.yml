@@ -95,7 +95,7 @@ Swimmer-v5:
   <<: *locomotion
   gamma: 1 # a stroke pays off only hundreds of steps later
   action_std: lin_1.2
-  # With two layers, one seed in five folds up once and holds that pose. Four tell the poses apart better.
+  # With two layers, more seeds fold up once and then hold that pose.
   policy_kwargs: &deep {net_arch: {pi: [64, 64, 64, 64], vf: [64, 64]}}
   baseline: linear
   baseline_kwargs: {}
