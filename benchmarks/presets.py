@@ -26,7 +26,7 @@ def row(env_id):
     peers = run_all(train, [(algo, env_id, peer_entry(algo, env_id), SEEDS[0], round(seconds)) for algo in PEERS])
     scores = [score(run) for run in runs]
     returns = np.mean(scores), min(scores), np.mean([score(run) for run in defaults]), *(score(r, 20) for r in peers)
-    return [env_id, f"{steps:,.0f}", f"{seconds:.0f}", *(f"{value:.0f}" for value in returns)]
+    return [env_id, f"{steps:,.0f}", f"{seconds:.0f}", *(f"{round(value):,}" for value in returns)]
 
 
 def main():
