@@ -116,6 +116,7 @@ def test_a_stop_or_an_error_on_one_rank_ends_both(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_killed_job_ends_and_resumes_under_torchrun(tmp_path):
     assert launch("get_killed", tmp_path) == [1, -signal.SIGKILL]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"

@@ -28,8 +28,9 @@ def test_cartpole(capsys):
     assert "Evaluated return" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_short_corridor(tmp_path):
-    chances = short_corridor.main(tmp_path / "figure.png", n_runs=1, n_episodes=400)
+    chances = short_corridor.main(tmp_path / "figure.png", n_runs=2, n_episodes=500)
     assert chances["with baseline, 2^-9 and 2^-6"] == pytest.approx(2 - 2**0.5, abs=0.1)
     assert 0.05 < chances["step size 2^-14"] < 0.5
     assert (tmp_path / "figure.png").exists()
@@ -47,22 +48,26 @@ def test_linear_gaussian():
     assert linear_gaussian.main(20_000) == pytest.approx((-1, -0.5), abs=0.1)
 
 
+@pytest.mark.slow
 def test_memory():
     scores = memory.main(20_000)
     assert scores["MlpLstmPolicy"] == 1 and scores["MlpPolicy"] < 0.6
 
 
 @pytest.mark.filterwarnings("ignore:REINFORCE ignores")
+@pytest.mark.slow
 def test_ppo_pipeline():
     scores = ppo_pipeline.main(8000)
     assert min(scores[PPO], scores[REINFORCE]) > 50
 
 
+@pytest.mark.slow
 def test_routing(tmp_path):
     assert routing.main(tmp_path / "figure.png", n_steps=60_000) < 6  # a random tour averages 10.4
     assert (tmp_path / "figure.png").exists()
 
 
+@pytest.mark.slow
 def test_knapsack():
     learned, heuristic = knapsack.main(20_000, n_instances=50)
     assert learned > 0.95 * heuristic  # random packing gets three quarters of it

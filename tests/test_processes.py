@@ -79,6 +79,7 @@ def test_what_is_set_on_the_first_process_holds_for_all():
         model.learn(30, Hooks(lambda _: setattr(model, "reward_fn", len)), n_processes=2, make_env=make_env)
 
 
+@pytest.mark.slow
 def test_further_processes_can_have_subprocess_envs():
     def make_env():
         return make_vec_env(Noise, vec_env_cls=SubprocVecEnv)

@@ -64,6 +64,7 @@ def test_a_study_and_training_from_its_trials(zoo):
         assert (model.gamma, model.update) == (1 - trial.params["one_minus_gamma"], trial.params["update"])
 
 
+@pytest.mark.slow
 def test_the_module_runs_with_subprocess_envs(tmp_path):
     command = "-m sb3_reinforce.zoo train -n 200 --vec-env subproc --eval-freq -1 -params n_envs:2"
     subprocess.run([sys.executable, *command.split()], cwd=tmp_path, check=True, capture_output=True)

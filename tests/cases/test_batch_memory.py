@@ -50,6 +50,7 @@ class Slides(Bandit):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+@pytest.mark.slow
 def test_a_batch_beyond_the_memory_is_refused_early():
     result = subprocess.run([sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], capture_output=True)
     by_plan, by_growth = result.stdout.decode().splitlines()
