@@ -22,7 +22,7 @@ def row(env_id):
     steps, seconds = (np.mean([run[name] for run in runs]) for name in ("steps", "seconds"))
     skip = entry["env_wrapper"][0]["rl_zoo3.wrappers.FrameSkip"]["skip"] if "env_wrapper" in entry else 1
     plain = {"policy": "MlpPolicy", "n_timesteps": skip * entry["n_timesteps"]}
-    defaults = run_all(train, [("reinforce", env_id, plain, seed) for seed in SEEDS])
+    defaults = runs if plain == entry else run_all(train, [("reinforce", env_id, plain, seed) for seed in SEEDS])
     peers = run_all(train, [(algo, env_id, peer_entry(algo, env_id), SEEDS[0], round(seconds)) for algo in PEERS])
     scores = [score(run) for run in runs]
     returns = np.mean(scores), min(scores), np.mean([score(run) for run in defaults]), *(score(r, 20) for r in peers)
