@@ -58,8 +58,8 @@ def preset(algo, env_id):
     return entries.get(env_id) or next(earlier, None) or entries["default"]
 
 
-def peer_entry(algo, env_id):
-    """A peer's preset, with any wrapper of ours, which might help it as much."""
+def wrapped_preset(algo, env_id):
+    """The algorithm's preset, with any wrapper that ours has, which might help a peer as much."""
     wrapper = preset("reinforce", env_id).get("env_wrapper")
     return preset(algo, env_id) | ({"env_wrapper": wrapper} if wrapper else {})
 

@@ -5,7 +5,7 @@ from math import ceil
 import numpy as np
 from matplotlib import pyplot as plt
 
-from benchmarks.common import PEERS, curve, peer_entry, preset, publish, run_all, save_figure, score, train
+from benchmarks.common import PEERS, curve, publish, run_all, save_figure, score, train, wrapped_preset
 from sb3_reinforce.plotting import plot_curves
 
 ENVS = ["Ant-v5", "Walker2d-v5", "Hopper-v5", "Swimmer-v5", "HalfCheetah-v5"]  # the slowest first, to fill the cores
@@ -15,9 +15,8 @@ PEER_SEEDS = SEEDS[:1]
 
 def run_envs(algo, seeds, seconds=None):
     """For each env, its runs on these seeds."""
-    entry = peer_entry if algo in PEERS else preset
     cases = [
-        (algo, env_id, entry(algo, env_id), seed, seconds[env_id] if seconds else np.inf)
+        (algo, env_id, wrapped_preset(algo, env_id), seed, seconds[env_id] if seconds else np.inf)
         for env_id in ENVS
         for seed in seeds
     ]

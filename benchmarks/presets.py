@@ -4,7 +4,7 @@ import resource
 
 import numpy as np
 
-from benchmarks.common import PEERS, peer_entry, preset, publish, run_all, score, train
+from benchmarks.common import PEERS, preset, publish, run_all, score, train, wrapped_preset
 
 ENVS = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "LunarLander-v3"]
 SEEDS = range(1000, 1005)
@@ -23,7 +23,7 @@ def row(env_id):
     skip = entry["env_wrapper"][0]["rl_zoo3.wrappers.FrameSkip"]["skip"] if "env_wrapper" in entry else 1
     plain = {"policy": "MlpPolicy", "n_timesteps": skip * entry["n_timesteps"]}
     defaults = runs if plain == entry else run_all(train, [("reinforce", env_id, plain, seed) for seed in SEEDS])
-    peers = run_all(train, [(algo, env_id, peer_entry(algo, env_id), SEEDS[0], round(seconds)) for algo in PEERS])
+    peers = run_all(train, [(algo, env_id, wrapped_preset(algo, env_id), SEEDS[0], round(seconds)) for algo in PEERS])
     scores = [score(run) for run in runs]
     returns = np.mean(scores), min(scores), np.mean([score(run) for run in defaults]), *(score(r, 20) for r in peers)
     return [env_id, f"{steps:,.0f}", f"{seconds:.0f}", *(f"{round(value):,}" for value in returns)]
