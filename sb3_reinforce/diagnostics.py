@@ -100,10 +100,10 @@ class Comparison:
         for names, result in ranked if self.shows_signal else self.results.items():
             rows.append((*names, str(result.variance), str(result.break_even_episodes)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        table = "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
         return table if self.shows_signal else f"{NO_SIGNAL}\n{table}"
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the variances with their intervals. Needs the ``[plot]`` extra."""
         from sb3_reinforce.plotting import plot_estimates
 

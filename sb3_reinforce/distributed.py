@@ -6,15 +6,14 @@ import os
 import pickle
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch as th
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 # Items are gathered in slots of a fixed size, which saves an exchange to agree on one. Larger items take a second.
 GATHER_BYTES, SMALLEST_SLOT = 2**17, 2**12
@@ -45,7 +44,7 @@ class Ranks:
         """The sum of every rank's tensor. May overwrite the argument."""
         return tensor
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         """Every rank's item, in rank order."""
         return [item]
 
@@ -53,7 +52,7 @@ class Ranks:
         """In one exchange: the sum of the ranks' vectors, and their numbers with one row per rank."""
         return tensor, np.array([numbers], float)
 
-    def broadcast(self, item: T) -> T:
+    def broadcast[T](self, item: T) -> T:
         """Rank 0's item."""
         return item
 
@@ -105,15 +104,16 @@ class TorchRanks(Ranks):
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         self.index, self.count = dist.get_rank(), dist.get_world_size()
         self._backend = "gloo"
-        self._group: Any = None
+        # torch keeps the group until it is destroyed. A reference beyond that would keep its threads, and crash a fork.
+        self._group: Callable[[], Any] = lambda: None
         # A group that outlives the interpreter's shutdown can abort the process from one of its threads.
         atexit.register(self.close)
 
     def close(self) -> None:
-        if self._group is not None and dist.is_initialized():
+        if (group := self._group()) is not None and dist.is_initialized():
             with suppress(ValueError):  # it was destroyed together with the default group
-                dist.destroy_process_group(self._group)
-        self._group = None
+                dist.destroy_process_group(group)
+        self._group = lambda: None
 
     def claim_device(self, device: th.device) -> th.device:
         if device.type != "cuda":
@@ -128,10 +128,10 @@ class TorchRanks(Ranks):
     @property
     def group(self) -> Any:
         """A process group of our own, so that closing it leaves the user's groups open."""
-        if self._group is None:
+        if self._group() is None:
             with _starting_patient_threads():
-                self._group = dist.new_group(backend=self._backend)
-        return self._group
+                self._group = weakref.ref(dist.new_group(backend=self._backend))
+        return self._group()
 
     def sum(self, tensor: th.Tensor) -> th.Tensor:
         tensor = tensor.contiguous()
@@ -144,7 +144,7 @@ class TorchRanks(Ranks):
         total = self.sum(th.cat([tensor.double(), rows.flatten().to(tensor.device)]))
         return total[: len(tensor)].to(tensor.dtype), total[len(tensor) :].view_as(rows).cpu().numpy()
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         content = pickle.dumps(item)
         content, size = len(content).to_bytes(8, "little") + content, max(GATHER_BYTES // self.count, SMALLEST_SLOT)
         while True:
@@ -156,7 +156,7 @@ class TorchRanks(Ranks):
                 return [pickle.loads(slot[8:]) for slot in slots.numpy()]
             size = needed
 
-    def broadcast(self, item: T) -> T:
+    def broadcast[T](self, item: T) -> T:
         content = io.BytesIO()
         th.save(item, content)  # so that tensors on rank 0's GPU can arrive on the CPU
         items = [content.getvalue()]

@@ -33,7 +33,7 @@ class Census(NamedTuple):
     first_step: int = 0
 
     @classmethod
-    def pooled(cls, parts: Sequence["Census"], rank: int) -> "Census":
+    def pooled(cls, parts: Sequence[Census], rank: int) -> Census:
         ends = np.cumsum([(0, 0), *(part[:2] for part in parts)], axis=0).tolist()
         return cls(ends[-1][0], ends[-1][1], np.unique(np.concatenate([part.lengths for part in parts])), *ends[rank])
 
@@ -71,7 +71,7 @@ class Episodes:
     estimator: str = "reward_to_go"
     masks: np.ndarray | None = None
     groups: np.ndarray | None = None
-    references: "Episodes | None" = None
+    references: Episodes | None = None
     final_values: np.ndarray | None = None
     statistics: list[tuple[dict | None, bool | None]] = field(default_factory=list)
     endings: list[Any] | None = None

@@ -40,7 +40,7 @@ class Experience:
         batch_factor = max(1, batch_steps / (2 * BATCH_STEPS))
         return min(LARGEST_KL, FIRST_KL * batch_factor / (1 + self.n_steps / STEPS_TO_HALVE_KL))
 
-    def after(self, episodes: Episodes, ranks: Ranks) -> "Experience":
+    def after(self, episodes: Episodes, ranks: Ranks) -> Experience:
         own = episodes.totals, episodes.lengths, [_moments(episodes.rewards)]
         totals, lengths, moments = map(np.concatenate, zip(*ranks.gather(own), strict=True))
         common_total = float(totals[0]) if totals.min() == totals.max() else None

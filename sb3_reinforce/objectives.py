@@ -15,7 +15,7 @@ from sb3_reinforce.distributed import Ranks
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.loss import RELATIVE_TOLERANCE
 
-Weighing = tuple[np.ndarray, np.ndarray]  # u, and u (R - b)
+type Weighing = tuple[np.ndarray, np.ndarray]  # u, and u (R - b)
 
 
 def best_of(returns: np.ndarray, k: int) -> Weighing:

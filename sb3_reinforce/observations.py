@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-Observations = np.ndarray | dict[str, np.ndarray]
+type Observations = np.ndarray | dict[str, np.ndarray]
 
 
 def map_arrays(function: Callable[..., Any], *batches: Any) -> Any:

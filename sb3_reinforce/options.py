@@ -87,11 +87,11 @@ class Options:
         return "leave_one_out" if self.objective != "mean" and self.baseline in ("linear", None) else self.baseline
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> "Options":
+    def from_settings(cls, settings: Mapping[str, Any]) -> Options:
         """From settings that may hold other things too."""
         return cls(**{name: settings[name] for name in OPTION_NAMES})
 
-    def overridden(self, changes: Mapping[str, Any]) -> "Options":
+    def overridden(self, changes: Mapping[str, Any]) -> Options:
         return replace(self, **overridden(vars(self), changes))
 
     def warn_of_ignored_rate(self) -> None:
@@ -123,7 +123,7 @@ class Options:
 
         return {name: value for name, value in vars(self).items() if is_plain(value)}
 
-    def check_same_objects_as(self, before: "Options") -> None:
+    def check_same_objects_as(self, before: Options) -> None:
         """Under ``n_processes``, only plain values can follow a callback's changes to the other processes."""
         for name in sorted(vars(self).keys() - self.plain_values().keys()):
             if getattr(self, name) != getattr(before, name):
@@ -132,7 +132,7 @@ class Options:
                     "two calls of learn()."
                 )
 
-    def same_baseline_as(self, other: "Options") -> bool:
+    def same_baseline_as(self, other: Options) -> bool:
         if is_custom(self.baseline) or is_custom(other.baseline):
             return self.baseline is other.baseline and not self.baseline_kwargs
         ours, theirs = ((options.baseline_in_use, options.baseline_kwargs or {}) for options in (self, other))

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install sb3-reinforce with its [plot] extra.", name=error.name) from error
 from stable_baselines3.common.monitor import load_results
 
-Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
+type Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
 
 
 def plot_learning_curves(

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from sb3_reinforce.distributed import LostRankError, TorchRanks
 
-Work = Callable[[TorchRanks], Any]
+type Work = Callable[[TorchRanks], Any]
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 SECONDS_TO_EXIT = 5
 
@@ -72,6 +72,7 @@ def _help(number: int, folder: str, n_processes: int) -> None:
     interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     signal.signal(signal.SIGINT, signal.SIG_DFL if interruptible else signal.SIG_IGN)
     warnings.simplefilter("ignore")
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch's flight recorder would object that a fork has a new rank
     th.set_num_threads(1)
     # A SubprocVecEnv starts its workers through a server, and that of the parent is no use to a fork.
     vars(multiprocessing.forkserver)["_forkserver"].__init__()

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count
 from math import ceil
 from types import SimpleNamespace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -81,8 +81,6 @@ from sb3_reinforce.symptoms import Outcomes, Symptoms
 from sb3_reinforce.threads import SMALL_UPDATE, one_thread
 from sb3_reinforce.updates import UpdateInputs, UpdateRule
 from sb3_reinforce.updates.optimizer import needs_optimizer, tune_adam
-
-Self = TypeVar("Self", bound="REINFORCE")
 
 DEFAULT_TIMESTEPS = 300_000
 SEEDS_PER_RANK = 2**20  # so that no two envs of a job get the same seed
@@ -239,7 +237,7 @@ class REINFORCE(OnPolicyAlgorithm):
     # Learning
 
     def learn(
-        self: Self,
+        self,
         total_timesteps: int = DEFAULT_TIMESTEPS,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
@@ -882,7 +880,7 @@ class REINFORCE(OnPolicyAlgorithm):
 
     @classmethod
     def load(
-        cls: type[Self],
+        cls,
         path: Location,
         env: GymEnv | None = None,
         device: th.device | str = "auto",

@@ -11,7 +11,7 @@ import torch as th
 from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import map_arrays
 
-RewardFunction = Callable[[Episodes], Any]
+type RewardFunction = Callable[[Episodes], Any]
 
 
 @dataclass(frozen=True)

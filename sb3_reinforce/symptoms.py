@@ -48,7 +48,7 @@ class Outcomes(NamedTuple):
     steps_on_bounds: np.ndarray  # for the part of the action that was there most often
 
     @classmethod
-    def of(cls, episodes: Episodes, totals: np.ndarray, actor: Actor) -> "Outcomes":
+    def of(cls, episodes: Episodes, totals: np.ndarray, actor: Actor) -> Outcomes:
         assert episodes.truncated is not None
         timings = np.add.reduceat(np.sign(episodes.rewards) * episodes.times, episodes.first_steps) * (
             episodes.gamma < 1
@@ -57,7 +57,7 @@ class Outcomes(NamedTuple):
         return cls(totals, episodes.totals, timings, last_rewards, episodes.truncated, episodes.lengths, on_bounds)
 
     @classmethod
-    def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+    def joined(cls, parts: Sequence[Outcomes]) -> Outcomes:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
@@ -82,7 +82,7 @@ class Batches(NamedTuple):
     n_not_exploring: float = 0  # the steps of the batches whose policy was all but deterministic
 
     @classmethod
-    def joined(cls, parts: Sequence["Batches"]) -> "Batches":
+    def joined(cls, parts: Sequence[Batches]) -> Batches:
         outcomes, *counts = zip(*parts, strict=True)
         return cls(Outcomes.joined(outcomes), *map(sum, counts))
 

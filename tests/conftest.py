@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import shlex
 import sys
@@ -11,6 +12,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses
 th.set_num_threads(1)
+multiprocessing.set_forkserver_preload(["tests.envs", "tests.helpers"])  # or each env's process imports torch anew
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

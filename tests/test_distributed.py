@@ -71,7 +71,7 @@ def test_the_update_is_that_of_one_process_on_the_pooled_episodes(name, folder):
 
     alone = ranks.build(name, n_envs=4)
     start = weights(alone)
-    for episodes in map(pooled, batches_0, batches_1):
+    for episodes in map(pooled, batches_0, batches_1, strict=True):
         assert episodes.n_episodes == (alone.n_episodes or episodes.n_episodes)
         train_on(alone, episodes)
     assert_allclose(weights_0, weights(alone), atol=2e-3 * np.abs(weights(alone) - start).max())

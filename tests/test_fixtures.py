@@ -133,6 +133,19 @@ def test_format_1_pickles_that_name_modules_which_have_moved():
     assert unpickle(b"ccloudpickle.cloudpickle\nsubimport\n(Vsb3_reinforce.budget\ntR.") is None
 
 
+def test_a_lambda_of_another_python_is_asked_for_and_never_run():
+    path, schedule = FIXTURES / "other_python/v1_with_lambda.zip", lambda progress: 0.005 * progress
+    with pytest.raises(ValueError, match=r"learning_rate cannot be restored.*Python 3\.11.*custom_objects"):
+        REINFORCE.load(path)
+    migrated = io.BytesIO()
+    REINFORCE.load(path, custom_objects={"learning_rate": schedule}).save(migrated)
+    model = REINFORCE.load(migrated, "Pendulum-v1")
+    assert_allclose(model.predict(np.eye(3), deterministic=True)[0].ravel(), [-0.004391, -0.01965, 0.013312], atol=1e-6)
+    assert (model.num_timesteps, model.update, model.lr_schedule(0.5)) == (400, "gradient", 0.0025)
+    assert model.policy.optimizer.state and model.fitted_baseline.fitted
+    assert model.learn(200, reset_num_timesteps=False).num_timesteps == 600
+
+
 def test_every_model_and_every_version_has_fixtures():
     assert {path.stem for path in FILES} >= set(MODELS)
     assert {path.parent.name for path in FILES} == {f"v{number + 1}" for number in range(FORMAT_VERSION)}

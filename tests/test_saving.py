@@ -154,6 +154,7 @@ def test_a_pickled_class_is_found_after_its_module_has_moved(baseline, form, mon
             former = f"sb3_reinforce.former_{cls.__name__}"
             moved[former] = cls.__module__
             patch.setitem(sys.modules, former, sys.modules[cls.__module__])
+            patch.delattr(cls, "__firstlineno__")  # Python drops it with the module, and this way it comes back
             patch.setattr(cls, "__module__", former)
         model.save(buffer)
     with pytest.raises(ValueError, match="former_"):

@@ -44,7 +44,7 @@ def test_numpy_and_the_library_make_the_same_update(name, sizes, env):
 
     def replay(env, policy):
         episode = next(played)
-        states = [np.append(observation, 1) for observation in episode.observations]
+        states = [np.array([*observation, 1]) for observation in episode.observations]
         return list(zip(states, episode.actions, episode.rewards, strict=True))
 
     tutorial["play"] = replay

@@ -56,7 +56,9 @@ def episodes_through(env):
             batch.observations["a"][rows].tolist(),
             round(value, 5),
         )
-        for rows, value in zip(map(slice, batch.first_steps, batch.last_steps + 1), batch.final_values, strict=True)
+        for rows, value in zip(
+            map(slice, batch.first_steps, batch.last_steps + 1, strict=True), batch.final_values, strict=True
+        )
     ]
     reported = sorted((info["l"], round(float(info["r"]), 6)) for info in model.ep_info_buffer)
     return sorted(found), reported, sorted(model.ep_success_buffer)

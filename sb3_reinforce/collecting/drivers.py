@@ -18,7 +18,7 @@ from sb3_reinforce.collecting.env_checks import explain_bad_reward, reward_as_nu
 from sb3_reinforce.observations import by_key
 
 # Asks for an env's next episode. Returns the arguments of the reset that begins it, or None if the env is to wait.
-Claim = Callable[[int], dict[str, Any] | None]
+type Claim = Callable[[int], dict[str, Any] | None]
 
 
 def without_ending(info: dict[str, Any]) -> dict[str, Any]:

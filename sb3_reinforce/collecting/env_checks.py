@@ -54,7 +54,7 @@ def reward_as_number(reward: Any) -> float:
     """A reward may be any single number, also in an array or a tensor."""
     try:
         return float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise _bad_reward(reward) from None
 
 

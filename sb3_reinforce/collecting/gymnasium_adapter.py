@@ -23,7 +23,7 @@ NAME_THE_MODE = (
     "or NEXT_STEP or DISABLED, whichever it follows."
 )
 
-Endings = dict[int, dict[str, Any]]  # The last info of each env whose episode has ended.
+type Endings = dict[int, dict[str, Any]]  # The last info of each env whose episode has ended.
 
 
 class GymnasiumVecEnv(VecEnv):

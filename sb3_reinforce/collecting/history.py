@@ -25,14 +25,14 @@ class History:
     random_states: list[States]  # for each rank, those of its envs after the last batch
 
     @classmethod
-    def blank(cls, n_envs: int, n_ranks: int, typical_length: float = 0.0) -> "History":
+    def blank(cls, n_envs: int, n_ranks: int, typical_length: float = 0.0) -> History:
         return cls(typical_length, [[0.0, 0.0]] * (n_envs * n_ranks), [[]] * n_ranks)
 
-    def fitted_to(self, n_envs: int, n_ranks: int) -> "History":
+    def fitted_to(self, n_envs: int, n_ranks: int) -> History:
         fits = (len(self.played), len(self.random_states)) == (n_envs * n_ranks, n_ranks)
         return self if fits else self.blank(n_envs, n_ranks, self.typical_length)
 
-    def after(self, reports: Sequence[Report]) -> "History":
+    def after(self, reports: Sequence[Report]) -> History:
         states = [report.random_states for report in reports]
         if not all(report.played for report in reports):
             return History(self.typical_length, self.played, states)

@@ -38,7 +38,7 @@ class EnvStep(NamedTuple):
 
 
 # Is called after each step, with the number of envs that it advanced. It returns False to stop the batch.
-StepHook = Callable[[EnvStep, int], bool]
+type StepHook = Callable[[EnvStep, int], bool]
 
 
 @dataclass

@@ -6,7 +6,7 @@ import numpy as np
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-States = list[dict[str, Any] | None]  # None for an env that is to be left alone
+type States = list[dict[str, Any] | None]  # None for an env that is to be left alone
 
 
 def _generators(env: VecEnv) -> list[Any]:

@@ -53,7 +53,7 @@ class ResetWatch:
     def record(self) -> None:
         """The envs are as we left them."""
         self._pending = [(vars(each).get("_seeds"), vars(each).get("_options")) for each in self._vec_envs]
-        self._traces = list(map(dict.get, self._owners, self._names))
+        self._traces = list(map(dict.get, self._owners, self._names, strict=True))
         self._was_called = False
 
     def saw_reset(self) -> bool:
@@ -65,7 +65,8 @@ class ResetWatch:
                 now["_seeds"][0] is None or (now["_options"] is not options and not any(now["_options"]))
             ):
                 return True
-        return self._was_called or not all(map(is_, self._traces, map(dict.get, self._owners, self._names)))
+        traces = map(dict.get, self._owners, self._names, strict=True)
+        return self._was_called or not all(map(is_, self._traces, traces, strict=True))
 
 
 def _layers(base: VecEnv) -> Iterator[Any]:

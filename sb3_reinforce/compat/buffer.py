@@ -13,7 +13,7 @@ from sb3_reinforce.loss import advantages
 from sb3_reinforce.objectives import Weighing
 from sb3_reinforce.observations import map_arrays
 
-PerStep = Callable[[Episodes], np.ndarray]
+type PerStep = Callable[[Episodes], np.ndarray]
 
 
 class EpisodeBuffer(RolloutBuffer):

@@ -40,7 +40,7 @@ class StepLocals(dict):
         return super().__contains__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401 - this is get()
+        return self[name] if name in self else default
 
 
 class ProgressBar(ProgressBarCallback):
@@ -59,6 +59,10 @@ class ProgressBar(ProgressBarCallback):
         if episodes := self.model.ep_info_buffer:
             self.pbar.set_description_str(f"return {sum(each['r'] for each in episodes) / len(episodes):.4g}", False)
         self._catch_up()
+
+    def _on_training_end(self) -> None:
+        if hasattr(self, "pbar"):  # the Zoo also calls this after an error that came before the start
+            super()._on_training_end()
 
     def _catch_up(self) -> None:
         self.pbar.update(min(self.model.num_timesteps - self.first_step, self.pbar.total) - self.pbar.n)

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -30,7 +31,7 @@ MANIFEST = "reinforce.json"
 STATE = "reinforce.pt"  # SB3 takes every *.pth for one of the model's modules
 SECONDS_TO_WAIT = 60
 
-Location = str | os.PathLike | io.BufferedIOBase
+type Location = str | os.PathLike | io.BufferedIOBase
 
 
 # Options are kept apart from SB3's data, so that another algorithm does not adopt them with the weights.
@@ -141,8 +142,12 @@ def read(
             f"{location} has format version {manifest['format_version']}, and this sb3-reinforce reads up to "
             f"{FORMAT_VERSION}. Upgrade sb3-reinforce."
         )
+    system_info = members.get("system_info.txt", b"unknown").decode()
     if print_system_info:
-        print("== SAVED MODEL SYSTEM INFO ==", members.get("system_info.txt", b"unknown").decode(), sep="\n")
+        print("== SAVED MODEL SYSTEM INFO ==", system_info, sep="\n")
+
+    def decode(items: dict[str, Any]) -> dict[str, Any]:
+        return {} if skip_settings else _decode(items, custom_objects, _python_of(system_info))
 
     def tensors(name: str) -> Any:
         return th.load(io.BytesIO(members[name]), map_location="cpu", weights_only=True)
@@ -156,31 +161,40 @@ def read(
         options = manifest["options"]
         if options.get("reward_fn"):
             options["reward_fn"] = scoring.Unsaved(options["reward_fn"])
-        settings = {} if skip_settings else _decode(data | options, custom_objects)
-        return Checkpoint(settings, parameters, variables, state)
+        return Checkpoint(decode(data | options), parameters, variables, state)
     if not skip_settings and not any(name.startswith("value_net.") for name in parameters["policy"]):
         raise ValueError(f"{location} holds no actor-critic policy. REINFORCE loads its own files, PPO's and A2C's.")
-    settings = {} if skip_settings else _decode({name: data[name] for name in ADOPTED & data.keys()}, custom_objects)
+    settings = decode({name: data[name] for name in ADOPTED & data.keys()})
     parameters["policy.optimizer"] = {"state": {}, "param_groups": []}  # each algorithm starts its own
     settings["policy_kwargs"] = without_optimizer(settings.get("policy_kwargs"))
     settings |= {name: value for name, value in custom_objects.items() if name in OUR_OPTIONS}
     return Checkpoint(settings, parameters, {}, None)
 
 
-def _decode(items: dict[str, Any], custom_objects: dict[str, Any]) -> dict[str, Any]:
+def _python_of(system_info: str) -> str:
+    found = re.search(r"Python: (\d+\.\d+)", system_info)
+    return found[1] if found else migrations.THIS_PYTHON
+
+
+def _decode(items: dict[str, Any], custom_objects: dict[str, Any], python: str) -> dict[str, Any]:
     """SB3 only warns of what it cannot unpickle, and then builds a different network. This raises."""
     decoded = {}
     for name, item in items.items():
+        replacement = f"load(..., custom_objects={{{name!r}: ...}})"
         try:
             if name in custom_objects:
                 decoded[name] = custom_objects[name]
             elif isinstance(item, dict) and ":serialized:" in item:
-                decoded[name] = migrations.unpickle(base64.b64decode(item[":serialized:"]))
+                decoded[name] = migrations.unpickle(base64.b64decode(item[":serialized:"]), python)
             else:
                 decoded[name] = item
+        except migrations.OtherPythonError as error:
+            raise ValueError(
+                f"The saved {name} cannot be restored: {error}. Pass it again, with {replacement}."
+            ) from None
         except Exception as error:
             raise ValueError(
                 f"The saved {name} cannot be restored: {error!r}. Make what it refers to importable, "
-                f"or supply it with load(..., custom_objects={{{name!r}: ...}})."
+                f"or supply it with {replacement}."
             ) from error
     return decoded

@@ -5,7 +5,7 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
 
-Factors = list[th.distributions.Distribution]
+type Factors = list[th.distributions.Distribution]
 
 
 class HiddenDistribution:

@@ -21,7 +21,7 @@ from sb3_reinforce.episodes import Episodes
 from sb3_reinforce.observations import by_key, map_arrays, n_rows
 from sb3_reinforce.policies.stock import inherits
 
-State = tuple[th.Tensor, ...]
+type State = tuple[th.Tensor, ...]
 FORBIDDEN_LOGIT = -1e8  # an infinite one would make the entropy NaN
 
 
@@ -33,7 +33,7 @@ class Steps(NamedTuple):
     times: th.Tensor  #: The index of the step in its episode. It is one past the last for a final observation.
     masks: th.Tensor | None  #: True for each allowed action, if the env has masks.
 
-    def map(self, function: Callable[[th.Tensor], th.Tensor]) -> "Steps":
+    def map(self, function: Callable[[th.Tensor], th.Tensor]) -> Steps:
         """With this function applied to each tensor."""
         observations, last_actions, times, masks = (
             None if part is None else map_arrays(function, part) for part in self

@@ -14,7 +14,7 @@ from sb3_reinforce.policies.actors import Actor, Chunk
 from sb3_reinforce.policies.distributions import factors, kl_divergence
 from sb3_reinforce.policies.vectors import assign, flat_gradient, flatten
 
-Product = Callable[[th.Tensor], th.Tensor]
+type Product = Callable[[th.Tensor], th.Tensor]
 
 KNOWN_FAMILIES = th.distributions.Normal, th.distributions.Bernoulli, th.distributions.Categorical
 NUDGE = 0.02  # far above float32's rounding, and small enough for the network to be nearly linear
@@ -64,7 +64,8 @@ def _by_autograd(actor: Actor, episodes: Episodes, rows: np.ndarray) -> Product:
         def product(vector: th.Tensor) -> th.Tensor:
             # A sigma that is prescribed is not among the parameters, and gets a slope of zero.
             slopes = th.autograd.grad(transposed, u, vector, retain_graph=True, materialize_grads=True)
-            return flat_gradient(z, parameters, grad_outputs=list(map(th.mul, m, slopes)), retain_graph=True)
+            weighted = list(map(th.mul, m, slopes, strict=True))
+            return flat_gradient(z, parameters, grad_outputs=weighted, retain_graph=True)
 
         return product
 

@@ -16,7 +16,8 @@ from sb3_reinforce.policies.vectors import assign, flatten, unflatten
 from sb3_reinforce.updates.base import UpdateInputs, UpdateRule
 from sb3_reinforce.updates.fisher import Product, fisher_product
 
-Evaluation = tuple[Factors, th.Tensor, th.Tensor | float]  # a chunk's distributions, log-probabilities and entropies
+# A chunk's distributions, log-probabilities and entropies.
+type Evaluation = tuple[Factors, th.Tensor, th.Tensor | float]
 
 
 @dataclass

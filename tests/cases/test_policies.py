@@ -223,7 +223,7 @@ def test_all_ranks_end_with_the_statistics_of_all_their_steps(monkeypatch):
     observations = np.concatenate([model.rollout_buffer.observations[:, 0] for model in models], dtype=float)
     assert_allclose(networks[0][0].running_mean, observations.mean(0), atol=1e-4)
     assert_allclose(networks[0][0].running_var, observations.var(0), rtol=1e-4)
-    assert all(map(th.equal, networks[0].buffers(), networks[1].buffers()))
+    assert all(map(th.equal, networks[0].buffers(), networks[1].buffers(), strict=True))
 
 
 class MeanOfTheNonZero(nn.Linear):
