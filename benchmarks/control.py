@@ -9,19 +9,19 @@ from benchmarks.common import PEERS, curve, publish, run_all, save_figure, score
 from sb3_reinforce.plotting import plot_curves
 
 ENVS = ["Ant-v5", "Walker2d-v5", "Hopper-v5", "Swimmer-v5", "HalfCheetah-v5"]  # the slowest first, to fill the cores
-SEEDS = range(1000, 1005)  # tuning used seeds below 100
-PEER_SEEDS = SEEDS[:1]
+SEEDS = dict.fromkeys(ENVS, range(2000, 2005))  # no preset was chosen with these
+PEER_SEEDS = {env_id: seeds[: 3 if env_id == "Swimmer-v5" else 1] for env_id, seeds in SEEDS.items()}  # a close race
 
 
 def run_envs(algo, seeds, seconds=None):
-    """For each env, its runs on these seeds."""
+    """For each env, its runs on its seeds."""
     cases = [
         (algo, env_id, wrapped_preset(algo, env_id), seed, seconds[env_id] if seconds else np.inf)
         for env_id in ENVS
-        for seed in seeds
+        for seed in seeds[env_id]
     ]
     runs = iter(run_all(train, cases))
-    return {env_id: [next(runs) for _ in seeds] for env_id in ENVS}
+    return {env_id: [next(runs) for _ in seeds[env_id]] for env_id in ENVS}
 
 
 def mean(runs, name):

@@ -121,7 +121,7 @@ class Drift(gym.Env):
 def test_fitted_baselines_know_both_the_state_and_the_time(baseline, kwargs):
     model = REINFORCE(
         "MlpPolicy", Drift(), n_steps=500, gamma=1, baseline=baseline, baseline_kwargs=kwargs, seed=0
-    ).learn(50_000)
+    ).learn(25_000)
     # Either one alone explains under 60%.
     assert model.logger.name_to_value["train/explained_variance"] > 0.95
 

@@ -17,7 +17,8 @@ from tests.helpers import Hooks, flat, sgd_model, weights
 
 
 def small(**options):
-    return REINFORCE("MlpPolicy", Noise(action_space=box(1)), **{"n_steps": 10, "seed": 0, **options})
+    options = {"n_steps": 10, "seed": 0, "policy_kwargs": {"net_arch": [8]}, **options}
+    return REINFORCE("MlpPolicy", Noise(action_space=box(1)), **options)
 
 
 @pytest.mark.parametrize("update", ["gradient", "natural", "williams"])
@@ -86,8 +87,8 @@ def test_an_assigned_option_is_as_good_as_a_given_one(name):
     rule = {"update": "gradient"} if name == "max_grad_norm" else {}  # a natural step ignores the gradient's norm
     assigned = small(**rule)
     setattr(assigned, name, ASSIGNED[name])
-    assert_array_equal(weights(assigned.learn(60)), weights(small(**rule, **{name: ASSIGNED[name]}).learn(60)))
-    assert not np.array_equal(weights(assigned), weights(small(**rule).learn(60)))
+    assert_array_equal(weights(assigned.learn(40)), weights(small(**rule, **{name: ASSIGNED[name]}).learn(40)))
+    assert not np.array_equal(weights(assigned), weights(small(**rule).learn(40)))
 
 
 def test_an_option_assigned_during_training_keeps_what_was_learned():

@@ -85,7 +85,8 @@ def test_batches_are_whole_fresh_episodes(
                 assert own[:-1].sum() < budget["n_steps"] or (len(hooks.batches), episodes.n_episodes) == (1, 2)
 
     hooks = Hooks(rollout_start=before, rollout_end=after)
-    model.learn(40 * n_envs, hooks)
+    while len(hooks.batches) < 4:
+        model.learn(10 * n_envs, hooks, reset_num_timesteps=False)
     assert len(seen) == len(set(seen)) > 0
     assert model.num_timesteps == sum(len(page) for env in envs for page in env.pages.values())
 

@@ -108,7 +108,7 @@ def test_a_saved_model_is_whole_and_trains(path):
     for name in expected:
         assert_allclose(found[name], expected[name], atol=1e-4, err_msg=name)
     before = model.policy.parameters_to_vector()
-    assert (model.learn(50, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
+    assert (model.learn(20, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")

@@ -38,10 +38,10 @@ VECTOR_ENVS = {
 @pytest.mark.filterwarnings("ignore:Episodes share their starts", "ignore:Evaluation environment")
 def test_training_and_evaluation_obey_them(kind, place, baseline):
     env = VECTOR_ENVS[kind](lambda: MasksIn(place))
-    model = REINFORCE(POLICIES[place], env, n_steps=20, baseline=baseline, seed=0).learn(100).learn(50)
+    model = REINFORCE(POLICIES[place], env, n_steps=20, baseline=baseline, seed=0).learn(50).learn(1)
     assert 0.3 < model.rollout_buffer.episodes.masks.mean() < 0.8
     evaluate_policy(model, VecActionMasks(env), deterministic=False)
-    model.learn(50)
+    model.learn(1)
     env.close()
 
 

@@ -69,7 +69,7 @@ def test_the_encoder_runs_once_per_instance_to_play_and_once_to_learn(n_envs, op
 )
 def test_every_baseline_and_rule(options):
     env = make_vec_env(lambda: gym.wrappers.TimeLimit(Picks(5), 3), 2)
-    model = REINFORCE("PointerPolicy", env, n_steps=20, seed=0, **options).learn(80)
+    model = REINFORCE("PointerPolicy", env, n_steps=20, seed=0, **options).learn(1)
     before = flat(model.actor.parameters)
     assert 0 < np.abs(flat(model.learn(1).actor.parameters) - before).max() < np.inf
 

@@ -111,6 +111,11 @@ def test_an_item_that_outgrows_its_slot_arrives_whole():
     assert best.total > 0 and best.observations[-1].std() == pytest.approx(3**-0.5, abs=0.01)
 
 
+def press_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    signal.raise_signal(signal.SIGINT)
+
+
 def fails_on(rank, how=lambda: 1 / 0):
     return lambda: Bandit(lambda _: how() if dist.is_initialized() and dist.get_rank() == rank else 0)
 
@@ -122,7 +127,7 @@ def fails_on(rank, how=lambda: 1 / 0):
         (fails_on(2), th.multiprocessing.ProcessRaisedException, "ZeroDivisionError"),
         (fails_on(1, lambda: os.kill(os.getpid(), signal.SIGKILL)), Exception, "SIGKILL"),
         (fails_on(1, sys.exit), Exception, "sys.exit"),
-        (fails_on(0, lambda: signal.raise_signal(signal.SIGINT)), KeyboardInterrupt, None),
+        (fails_on(0, press_ctrl_c), KeyboardInterrupt, None),
         (lambda: Noise() if dist.is_initialized() else Bandit(float), Exception, "must be like the model's"),
     ],
     ids=["here", "there", "killed", "exit", "ctrl-c", "another env"],

@@ -26,7 +26,7 @@ RUNS = {
     "own": {"baseline": Median},
     "rloo": {"baseline": "leave_one_out", "baseline_kwargs": {"group_size": 2}, "n_episodes": 6},
     "bootstrap": {"bootstrap_truncated": True},
-    "lstm": {"policy": "MlpLstmPolicy", "baseline": "value"},
+    "lstm": {"policy": "MlpLstmPolicy", "baseline": "value", "policy_kwargs": {"lstm_hidden_size": 8}},
     "masked": {"policy": "MaskableMlpPolicy"},
     "momentum": {"update_kwargs": {"momentum": 0.5}, "action_std": 0.5},
     "sde": {"use_sde": True},
@@ -41,7 +41,7 @@ def env_for(name):
 
 
 def build(name):
-    options = {"policy": "MlpPolicy", "n_steps": 10, "seed": 7, **RUNS[name]}
+    options = {"policy": "MlpPolicy", "n_steps": 10, "seed": 7, "policy_kwargs": {"net_arch": [8]}, **RUNS[name]}
     return REINFORCE(env=env_for(name), **options)
 
 

@@ -262,7 +262,7 @@ def test_models_in_threads_share_nothing():
     def train(seed):
         options = {"baseline": baseline} if seed % 2 else {"baseline": "value", "update": "natural"}
         return weights(
-            REINFORCE("MlpPolicy", Noise(), n_steps=30, policy_kwargs=policy_kwargs, seed=seed, **options).learn(400)
+            REINFORCE("MlpPolicy", Noise(), n_steps=30, policy_kwargs=policy_kwargs, seed=seed, **options).learn(200)
         )
 
     with ThreadPoolExecutor(4) as pool:

@@ -93,13 +93,14 @@ Walker2d-v5:
 
 Swimmer-v5:
   <<: *locomotion
-  gamma: 1 # a stroke pays off only hundreds of steps later
-  action_std: lin_1.2
-  # With two layers, more seeds fold up once and then hold that pose.
+  gamma: 0.999 # a stroke pays off only hundreds of steps later
+  action_std: lin_2
+  # Early noise can teach the swimmer to turn round, fold up and hold that pose. These all make that rarer.
+  n_steps: 4000
   policy_kwargs: &deep {net_arch: {pi: [64, 64, 64, 64], vf: [64, 64]}}
   baseline: linear
-  baseline_kwargs: {}
-  update_kwargs: {<<: *step, damping: 2}
+  baseline_kwargs: {n_features: 384, penalty: 0.0001}
+  update_kwargs: {<<: *step, target_kl: 0.05, damping: 2}
 
 HalfCheetah-v5:
   <<: *locomotion
