@@ -101,7 +101,7 @@ class TorchRanks(Ranks):
             if "RANK" not in os.environ:
                 raise ValueError("distributed=True needs torchrun: torchrun --nproc-per-node 2 your_script.py")
             dist.init_process_group("gloo")
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         self.index, self.count = dist.get_rank(), dist.get_world_size()
         self._backend = "gloo"
         # torch keeps the group until it is destroyed. A reference beyond that would keep its threads, and crash a fork.

@@ -35,7 +35,8 @@ class Census(NamedTuple):
     @classmethod
     def pooled(cls, parts: Sequence[Census], rank: int) -> Census:
         ends = np.cumsum([(0, 0), *(part[:2] for part in parts)], axis=0).tolist()
-        return cls(ends[-1][0], ends[-1][1], np.unique(np.concatenate([part.lengths for part in parts])), *ends[rank])
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(ends[-1][0], ends[-1][1], np.unique(lengths), *ends[rank])
 
 
 @dataclass(eq=False)

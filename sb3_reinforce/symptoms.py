@@ -3,6 +3,7 @@
 The best possible return is unknown, so returns count as poor only where the run's own episodes show that they are.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ PATIENCE_IN_BATCHES = 15  # for large batches
 NEARLY_ALL = 0.9
 LOW_ENTROPY = 0.02  # of discrete actions, where the likeliest then has a probability of over 99.7%
 LOW_SIGMA = 0.05  # in half-widths of the bounds
-UNIT_GAUSSIAN_ENTROPY = 0.5 * np.log(2 * np.pi * np.e)
+UNIT_GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 MOST_STEPS = 0.6  # an env that takes a step to reset wastes up to half, whatever the user does
 ROUNDING = 1e-9  # as a share of a return
 DRIFT = 0.05  # by which VecNormalize's scale may change during a window, after the first
@@ -226,7 +227,7 @@ def _is_not_exploring(actor: Actor, entropy: float) -> bool:
     if not isinstance(space, spaces.Box):
         return entropy < LOW_ENTROPY
     log_unit = 0 if actor.policy.squash_output else range_of(space, th.zeros(0)).half_width.log().mean().item()
-    return actor.learns_std and entropy / space.low.size - UNIT_GAUSSIAN_ENTROPY - log_unit < np.log(LOW_SIGMA)
+    return actor.learns_std and entropy / space.low.size - UNIT_GAUSSIAN_ENTROPY - log_unit < math.log(LOW_SIGMA)
 
 
 def _steps_on_bounds(episodes: Episodes, actor: Actor) -> np.ndarray:

@@ -68,9 +68,9 @@ class GreedyBaseline(Baseline):
         references = episodes.references
         assert references is not None and episodes.groups is not None
         group = episodes.per_step(episodes.groups)
-        return references.returns[
-            np.minimum(references.first_steps[group] + episodes.times, references.last_steps[group])
-        ]
+        same_time, last = references.first_steps[group] + episodes.times, references.last_steps[group]
+        rows = np.minimum(same_time, last)
+        return references.returns[rows]
 
 
 class RemainingRewardBaseline(Baseline):

@@ -281,11 +281,13 @@ class MemoryActor(Actor):
 
     def values_after(self, episodes: Episodes, which: np.ndarray, final: Observations) -> np.ndarray:
         ends = episodes.last_steps[which] + 1
+        lengths = episodes.lengths.copy()
+        lengths[which] += 1
         longer = Episodes(
             map_arrays(lambda old, new: np.insert(old, ends, new, axis=0), episodes.observations, final),
             np.insert(episodes.actions, ends, 0, axis=0),
             np.insert(episodes.rewards, ends, 0),
-            episodes.lengths + np.isin(np.arange(episodes.n_episodes), which),
+            lengths,
             masks=None if episodes.masks is None else np.insert(episodes.masks, ends, True, axis=0),
             groups=episodes.groups,
         )
