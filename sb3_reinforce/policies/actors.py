@@ -257,7 +257,8 @@ class MemoryActor(Actor):
         """Whole episodes of similar length together, so that little is padded. Groups stay together."""
         which = np.arange(episodes.n_episodes)
         if rows is not None:
-            which = np.searchsorted(episodes.first_steps, rows[episodes.times[rows] == 0])
+            is_first = episodes.times[rows] == 0
+            which = episodes.first_steps.searchsorted(rows[is_first])
         groups = np.arange(episodes.n_episodes) if episodes.groups is None else episodes.groups
         longest_in_group = np.zeros(groups.max() + 1, int)
         np.maximum.at(longest_in_group, groups[which], episodes.lengths[which])
