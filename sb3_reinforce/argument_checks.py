@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from annotationlib import Format
 from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from numbers import Integral, Real
@@ -50,9 +51,14 @@ def choice(name: str, value: Any, choices: Collection[Any], otherwise: str = "")
     that(holds, name, f"one of {', '.join(map(repr, choices))}{otherwise}", value)
 
 
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """A user's annotations are left as text, since they may name what is imported only for type checking."""
+    return inspect.signature(function, annotation_format=Format.STRING).parameters
+
+
 def keywords_of(function: Any, owner: str, given: Iterable[str]) -> None:
     """That a function or a class takes these keywords."""
-    parameters = inspect.signature(function).parameters
+    parameters = parameters_of(function)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         known_keywords(owner, given, parameters)
 

@@ -103,7 +103,7 @@ class Comparison:
         table = "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
         return table if self.shows_signal else f"{NO_SIGNAL}\n{table}"
 
-    def plot(self, ax: Axes | None = None) -> Axes:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":  # noqa: UP037 - so that inspect.signature works
         """Draw the variances with their intervals. Needs the ``[plot]`` extra."""
         from sb3_reinforce.plotting import plot_estimates
 

@@ -1,6 +1,5 @@
 """The algorithm: collect whole episodes, compute the gradient of the loss, take a step, fit the baseline."""
 
-import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -49,6 +48,7 @@ from sb3_reinforce.compat.callbacks import (
     is_empty_callback,
     warn_of_unscored_evaluation,
 )
+from sb3_reinforce.compat.other_python import LostFunction
 from sb3_reinforce.compat.saved_file import Checkpoint, Location
 from sb3_reinforce.compat.weight_watch import WeightWatch
 from sb3_reinforce.distributed import Ranks, TorchRanks
@@ -195,9 +195,7 @@ class REINFORCE(OnPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         arguments = locals()
-        check.known_keywords(
-            "REINFORCE", kwargs, [*keywords.PPO_AND_A2C_KEYWORDS, *inspect.signature(REINFORCE).parameters]
-        )
+        check.known_keywords("REINFORCE", kwargs, [*keywords.PPO_AND_A2C_KEYWORDS, *check.parameters_of(REINFORCE)])
         if not (isinstance(policy, type) and issubclass(policy, BasePolicy)):
             check.choice("policy", policy, self.policy_aliases, ", or a policy class")
         check.that(env is not None or not _init_setup_model, "env", "an env, a vector env or an env id", env)
@@ -757,9 +755,11 @@ class REINFORCE(OnPolicyAlgorithm):
         self._watch_new_env()
         self._setup_lr_schedule()
         sde: Any = {} if takes_masks(self.policy_class) else {"use_sde": self.use_sde}
+        # Building a policy calls the schedule, but a model whose schedule was lost must still open and predict.
+        schedule = FloatSchedule(0.0) if isinstance(self.learning_rate, LostFunction) else self.lr_schedule
         with _BUILDING:
             self.set_random_seed(self.seed)
-            policy = self.policy_class(*both_spaces, self.lr_schedule, **sde, **self.policy_kwargs)
+            policy = self.policy_class(*both_spaces, schedule, **sde, **self.policy_kwargs)
         small = self._auto_device and numpy_sampler.is_small_mlp(policy)
         self.device = self._ranks.claim_device(th.device("cpu") if small else self.device)
         self.policy = policy.to(self.device)
@@ -918,7 +918,7 @@ class REINFORCE(OnPolicyAlgorithm):
             before["gamma"] = None  # another algorithm's discount was not chosen for these
         if "learning_rate" in (custom_objects or {}):  # as from the Zoo's scripts; it may select another rule
             before = overridden(before | {"learning_rate": None}, {"learning_rate": before["learning_rate"]})
-        known = {*before, *inspect.signature(cls).parameters, *keywords.PPO_AND_A2C_KEYWORDS}
+        known = {*before, *check.parameters_of(cls), *keywords.PPO_AND_A2C_KEYWORDS}
         check.known_keywords("load()", kwargs, sorted(name for name in known if not name.startswith("_")))
         settings = keywords.apply_to_settings(saving.settings_after_load(before, kwargs), kwargs)
         vars(model).update({name: value for name, value in settings.items() if name not in OPTION_NAMES})

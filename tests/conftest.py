@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()  # The collector would otherwise search all that has been imported, again and again.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
 @pytest.fixture
 def zoo(tmp_path, monkeypatch):
     """Runs the sb3-reinforce command with these arguments, in this process and in an empty folder."""

@@ -17,7 +17,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_reinforce import REINFORCE, Episodes, GymnasiumVecEnv
 from sb3_reinforce.baselines import BASELINES
-from sb3_reinforce.compat.migrations import unpickle
+from sb3_reinforce.compat.migrations import Unpickler
 from sb3_reinforce.compat.saved_file import FORMAT_VERSION
 from tests.envs import Masked, Noise, Picks, box
 from tests.fixed_batches import train_on
@@ -128,22 +128,9 @@ def test_ppo_reads_the_file_with_no_migration(path):
 def test_format_1_pickles_that_name_modules_which_have_moved():
     statistics = REINFORCE.load(FIXTURES / "v1/keeps_episodes.zip").fitted_baseline.last.statistics
     assert statistics and b"sb3_reinforce" not in pickle.dumps(statistics)
-    assert unpickle(b"csb3_reinforce.vec_env\nGymnasiumVecEnv\n.") is GymnasiumVecEnv
+    assert Unpickler(b"csb3_reinforce.vec_env\nGymnasiumVecEnv\n.").load() is GymnasiumVecEnv
     # How cloudpickle notes a submodule that a pickled function seems to use.
-    assert unpickle(b"ccloudpickle.cloudpickle\nsubimport\n(Vsb3_reinforce.budget\ntR.") is None
-
-
-def test_a_lambda_of_another_python_is_asked_for_and_never_run():
-    path, schedule = FIXTURES / "other_python/v1_with_lambda.zip", lambda progress: 0.005 * progress
-    with pytest.raises(ValueError, match=r"learning_rate cannot be restored.*Python 3\.11.*custom_objects"):
-        REINFORCE.load(path)
-    migrated = io.BytesIO()
-    REINFORCE.load(path, custom_objects={"learning_rate": schedule}).save(migrated)
-    model = REINFORCE.load(migrated, "Pendulum-v1")
-    assert_allclose(model.predict(np.eye(3), deterministic=True)[0].ravel(), [-0.004391, -0.01965, 0.013312], atol=1e-6)
-    assert (model.num_timesteps, model.update, model.lr_schedule(0.5)) == (400, "gradient", 0.0025)
-    assert model.policy.optimizer.state and model.fitted_baseline.fitted
-    assert model.learn(200, reset_num_timesteps=False).num_timesteps == 600
+    assert Unpickler(b"ccloudpickle.cloudpickle\nsubimport\n(Vsb3_reinforce.budget\ntR.").load() is None
 
 
 def test_every_model_and_every_version_has_fixtures():

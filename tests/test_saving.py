@@ -132,6 +132,19 @@ def test_damage_anywhere_in_the_zips_directory_is_named_or_harmless():
     assert n_refused > 100
 
 
+def test_annotations_that_only_a_type_checker_can_resolve():
+    class Annotated(REINFORCE):
+        def __init__(self, policy, env: Unimported, **options):  # noqa: F821
+            super().__init__(policy, env, **options)
+
+    class Shifted(Median):
+        def __init__(self, start: Unimported = 0.0):  # noqa: F821
+            self.value = start
+
+    assert REINFORCE("MlpPolicy", Noise(), baseline=Shifted, baseline_kwargs={"start": 2}).fitted_baseline.value == 2
+    assert type(Annotated.load(FIXTURES / "v1/default.zip")) is Annotated
+
+
 def test_a_class_that_no_longer_imports(tmp_path, monkeypatch):
     module = types.ModuleType("my_layers")
     module.Rectifier = type("Rectifier", (th.nn.ReLU,), {"__module__": "my_layers"})

@@ -3,7 +3,6 @@
 import importlib
 import io
 import pickle
-import sys
 from typing import Any
 
 # Pickles name a class by its module. These are the modules of format 1 that have moved since.
@@ -39,29 +38,12 @@ REPLACED_NAMES = {
 }
 
 
-THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-class OtherPythonError(pickle.UnpicklingError):
-    """A pickle holds the bytecode of another Python version, which would crash this one."""
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes, python: str) -> None:
+class Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content))
-        self.python = python
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("cloudpickle.cloudpickle", "_make_function") and self.python != THIS_PYTHON:
-            raise OtherPythonError(
-                f"it holds a lambda or other code of Python {self.python}, which Python {THIS_PYTHON} cannot run"
-            )
         return REPLACED_NAMES.get((module, name)) or super().find_class(MOVED_MODULES.get(module, module), name)
-
-
-def unpickle(content: bytes, python: str = THIS_PYTHON) -> Any:
-    """``python`` is the version that wrote the pickle."""
-    return _Unpickler(content, python).load()
 
 
 def upgrade_state(state: dict[str, Any], format_version: int) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from stable_baselines3.common.save_util import data_to_json, open_path, save_to_
 
 from sb3_reinforce import scoring
 from sb3_reinforce.compat import migrations
+from sb3_reinforce.compat.other_python import THIS_PYTHON, OtherPythonUnpickler
 from sb3_reinforce.compat.saving import OUR_OPTIMIZER
 from sb3_reinforce.options import OPTION_NAMES, without_optimizer
 from sb3_reinforce.policies import reference
@@ -173,28 +174,29 @@ def read(
 
 def _python_of(system_info: str) -> str:
     found = re.search(r"Python: (\d+\.\d+)", system_info)
-    return found[1] if found else migrations.THIS_PYTHON
+    return found[1] if found else THIS_PYTHON
+
+
+def _unpickle(content: bytes, name: str, python: str) -> Any:
+    if python == THIS_PYTHON:
+        return migrations.Unpickler(content).load()
+    return OtherPythonUnpickler(content, name, python).load()
 
 
 def _decode(items: dict[str, Any], custom_objects: dict[str, Any], python: str) -> dict[str, Any]:
     """SB3 only warns of what it cannot unpickle, and then builds a different network. This raises."""
     decoded = {}
     for name, item in items.items():
-        replacement = f"load(..., custom_objects={{{name!r}: ...}})"
         try:
             if name in custom_objects:
                 decoded[name] = custom_objects[name]
             elif isinstance(item, dict) and ":serialized:" in item:
-                decoded[name] = migrations.unpickle(base64.b64decode(item[":serialized:"]), python)
+                decoded[name] = _unpickle(base64.b64decode(item[":serialized:"]), name, python)
             else:
                 decoded[name] = item
-        except migrations.OtherPythonError as error:
-            raise ValueError(
-                f"The saved {name} cannot be restored: {error}. Pass it again, with {replacement}."
-            ) from None
         except Exception as error:
             raise ValueError(
                 f"The saved {name} cannot be restored: {error!r}. Make what it refers to importable, "
-                f"or supply it with {replacement}."
+                f"or supply it with load(..., custom_objects={{{name!r}: ...}})."
             ) from error
     return decoded
