@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -70,3 +71,8 @@ class Hooks(BaseCallback):
         self.batches.append(getattr(self.model.rollout_buffer, "episodes", None))
         if self.rollout_end:
             self.rollout_end(self)
+
+
+def slow(*case):
+    """A case of a parametrised test that only ``pytest -m slow`` runs."""
+    return pytest.param(*case, marks=pytest.mark.slow)

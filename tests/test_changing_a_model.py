@@ -170,7 +170,10 @@ def test_overrides_on_loading_win(tmp_path):
 
 
 def test_ppos_parameters_come_without_its_optimizer():
-    model, ppo = small(), PPO("MlpPolicy", Noise(action_space=box(1)), n_steps=64).learn(1)
+    model, ppo = (
+        small(),
+        PPO("MlpPolicy", Noise(action_space=box(1)), n_steps=64, policy_kwargs={"net_arch": [8]}).learn(1),
+    )
     model.set_parameters(ppo.get_parameters())
     assert_array_equal(weights(model), weights(ppo))
     assert not model.policy.optimizer.state

@@ -64,6 +64,7 @@ def test_enumerated_mdps(name):
         assert covers(statistics.signal_to_noise, ratio)
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():
     model = tabular_model(MDPS["fork"], gamma=0.8)
     variance, ratio = exact_statistics(MDPS["fork"], "reward_to_go", 0.8)
@@ -76,6 +77,7 @@ def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():
     )
 
 
+@pytest.mark.slow
 def test_the_optimal_baseline_minimises_the_exact_variance():
     model = tabular_model(MDPS["ladder"], learning_rate=0.0, gamma=0.8, baseline="optimal", n_episodes=4500).learn(1)
     candidates = np.linspace(-5, 5, 201)

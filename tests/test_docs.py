@@ -15,7 +15,7 @@ import torch.distributed as dist
 from matplotlib import pyplot as plt
 
 from sb3_reinforce import REINFORCE
-from tests.helpers import weights
+from tests.helpers import slow, weights
 from tests.test_distributed import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[1]
@@ -106,7 +106,9 @@ SMALLER |= {"enjoy": "-n 5", "record_video": "-n 2", "plot_train": "-w 2"}
 
 
 @pytest.mark.filterwarnings("ignore:.*out of date", "ignore:A batch has about")
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if blocks(text, "sh")])
+@pytest.mark.parametrize(
+    "page", [slow(page) if page == "distributed" else page for page, text in PAGES.items() if blocks(text, "sh")]
+)
 def test_shell_blocks(page, greenhouse, zoo, monkeypatch):
     learn, python = REINFORCE.learn, blocks(PAGES[page], "python")
     for line in "".join(blocks(PAGES[page], "sh")).splitlines():

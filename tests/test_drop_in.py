@@ -25,6 +25,7 @@ from tests.envs import ACTION_SPACES, IMAGE, OBSERVATION_SPACES, Noise, Scripted
 from tests.helpers import Hooks, flat, one_update, sgd_model, weights
 
 
+@pytest.mark.slow
 def test_the_defaults_solve_cartpole():
     model = REINFORCE("MlpPolicy", gym.make("CartPole-v1"), seed=0).learn()
     assert isinstance(model, OnPolicyAlgorithm) and isinstance(model.rollout_buffer, RolloutBuffer)

@@ -14,7 +14,7 @@ from sb3_reinforce import REINFORCE
 from sb3_reinforce.baselines import BASELINES
 from sb3_reinforce.returns import rewards_to_go
 from tests.envs import IMAGE, Noise, Scripted, box
-from tests.helpers import Hooks, fix_critic, flat, one_update, score_weights, sgd_model, shake, weights
+from tests.helpers import Hooks, fix_critic, flat, one_update, score_weights, sgd_model, shake, slow, weights
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,9 @@ def test_a_final_reward_reaches_every_step_whatever_the_budget():
     assert_array_equal(score_weights(model), [2] * 3 + [7] * 3000)
 
 
-@pytest.mark.parametrize("budget", [{"n_steps": 1}, {"n_steps": 60}, {"n_episodes": 8}, {"n_episodes": 11}], ids=str)
+@pytest.mark.parametrize(
+    "budget", [{"n_steps": 60}, *map(slow, [{"n_steps": 1}, {"n_episodes": 8}, {"n_episodes": 11}])], ids=str
+)
 def test_long_episodes_are_learned_from_and_reported_as_often_as_short_ones(budget):
     env = make_vec_env(CoinLength, 8)
     model = sgd_model(env, learning_rate=0.0, stats_window_size=30, **budget)
@@ -87,7 +89,7 @@ def test_only_a_time_limit_is_bootstrapped_and_only_on_request(policy, terminate
     assert_array_equal(model.rollout_buffer.rewards.ravel(), [1, 1, 1])
 
 
-@pytest.mark.parametrize("baseline", [None, "value"])
+@pytest.mark.parametrize("baseline", [None, slow("value")])
 def test_the_bootstrapping_critic_learns_the_endless_value(baseline):
     env = gym.wrappers.TransformObservation(
         Scripted([1] * 10, terminated=False, truncated=True), lambda obs: 0 * obs + 1, box(1)
@@ -191,7 +193,8 @@ def test_dropout_and_batch_norm_score_as_they_sampled():
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
 def test_one_seed_gives_one_run_even_if_both_are_built_first(policy):
-    first, second, other = (REINFORCE(policy, gym.make("CartPole-v1"), n_steps=50, seed=seed) for seed in (3, 3, 4))
+    options = {"n_steps": 50, "policy_kwargs": {"lstm_hidden_size": 8} if "Lstm" in policy else None}
+    first, second, other = (REINFORCE(policy, gym.make("CartPole-v1"), seed=seed, **options) for seed in (3, 3, 4))
     hooks = Hooks()
     first.learn(200, hooks)
     assert_array_equal(weights(first), weights(second.learn(200)))

@@ -36,14 +36,17 @@ def test_short_corridor(tmp_path):
     assert (tmp_path / "figure.png").exists()
 
 
+@pytest.mark.slow
 def test_maze(tmp_path):
     assert maze.main(tmp_path / "figure.png", 60_000) == 16  # the shortest path
 
 
+@pytest.mark.slow
 def test_linear_softmax():
     assert linear_softmax.main(20_000) > 300
 
 
+@pytest.mark.slow
 def test_linear_gaussian():
     assert linear_gaussian.main(20_000) == pytest.approx((-1, -0.5), abs=0.1)
 
@@ -88,6 +91,7 @@ def test_the_grammar_of_formulas_sees_their_tree():
     assert [env.allowed(tokens[:, :n])[0, formulas.COS] for n in range(6)] == [1, 1, 0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_self_play():
     assert self_play.main(6000, n_games=100) > 0.7  # a random player wins half
 

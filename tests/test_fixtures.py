@@ -21,6 +21,7 @@ from sb3_reinforce.compat.migrations import Unpickler
 from sb3_reinforce.compat.saved_file import FORMAT_VERSION
 from tests.envs import Masked, Noise, Picks, box
 from tests.fixed_batches import train_on
+from tests.helpers import slow
 from tests.user_baselines import KeepsEpisodes
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -111,7 +112,11 @@ def test_a_saved_model_is_whole_and_trains(path):
     assert (model.learn(20, reset_num_timesteps=False).policy.parameters_to_vector() != before).any()
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "path",
+    [path if path.parent.name in ("v1", f"v{FORMAT_VERSION}") else slow(path) for path in FILES],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_a_loaded_model_can_be_saved_again(path):
     buffer = io.BytesIO()
     REINFORCE.load(path).save(buffer)

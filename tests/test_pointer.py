@@ -78,6 +78,7 @@ def mean_length(model, n_cities):
     return np.mean([play(model, Tour(n_cities), seed).length() for seed in range(20)])
 
 
+@pytest.mark.slow
 def test_it_learns_with_no_options_and_its_weights_suit_more_candidates():
     small = REINFORCE("PointerPolicy", make_vec_env(lambda: Tour(8), 16), seed=0).learn(15_000)
     small.save(file := io.BytesIO())

@@ -1,8 +1,6 @@
 """A run that is saved and continued is the run that never stopped."""
 
-import subprocess
-import sys
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -79,7 +77,8 @@ def unbroken(tmp_path_factory):
         steps = train(model, 2).num_timesteps
         models[name] = build(name).learn(steps)
     models["scheduled"] = scheduled().learn(TOTAL, Hooks(rollout_start=save))
-    subprocess.run([sys.executable, "-m", __name__, folder], check=True, cwd=Path(__file__).parents[1])
+    with ProcessPoolExecutor(1) as pool:  # not a fork of this process, so it shares no state with the runs
+        pool.submit(resume_all, folder).result()
     return folder, models
 
 
@@ -109,7 +108,3 @@ def test_a_checkpoint_from_the_middle_of_a_batch(tmp_path):
     model = REINFORCE.load(tmp_path / "rl_model_13_steps", Noise(lengths=[5])).learn(1, reset_num_timesteps=False)
     assert (model.num_timesteps, model._n_updates) == (23, 2)
     assert_array_equal(model.rollout_buffer.episodes.lengths, [5, 5])
-
-
-if __name__ == "__main__":
-    resume_all(Path(sys.argv[1]))

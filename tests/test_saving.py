@@ -61,6 +61,7 @@ def test_a_failing_write(good, failure, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_sigkill_halfway_through_the_write(good):
     _, path = good
     # The limit on file size stops the write halfway, and the kernel's signal for that becomes a SIGKILL.

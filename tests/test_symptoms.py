@@ -97,6 +97,7 @@ def test_a_policy_that_avoids_penalties_until_the_time_is_up():
     assert "stopped exploring" in message and "time limit and returns -20" in message
 
 
+@pytest.mark.slow
 def test_actions_on_their_bounds_and_the_advice():
     [message] = told(new("Pendulum-v1", learning_rate=0.3), 30_000)
     assert "sit on their bounds" in message

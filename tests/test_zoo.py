@@ -71,6 +71,7 @@ def test_the_module_runs_with_subprocess_envs(tmp_path):
     assert REINFORCE.load(tmp_path / "logs/reinforce/CartPole-v1_1/CartPole-v1.zip").n_envs == 2
 
 
+@pytest.mark.slow
 def test_importing_the_package_leaves_the_zoo_alone():
     script = "import sys, sb3_reinforce, sb3_reinforce.zoo; sys.exit('rl_zoo3' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -96,11 +97,12 @@ def test_a_missing_model_is_not_fetched(zoo, monkeypatch):
         ("test/Picks-v0", "policy:PointerPolicy"),
     ],
 )
-def test_evaluation_and_enjoy_are_masked(env, params, zoo, capsys):
+def test_evaluation_and_enjoy_are_masked(env, params, zoo, capsys, monkeypatch):
     """The env fails on a masked action."""
     options = f"--env {env} -n 200 --eval-episodes 2 -params {params}"
     zoo(f"train --eval-freq 50 {options}")
     zoo(f"enjoy --env {env} --no-render -n 100")
+    monkeypatch.setattr("sb3_reinforce.zoo.search_space.BATCH_STEPS", (16, 32))
     zoo(f"train -optimize --n-trials 1 --n-evaluations 1 --no-optim-plots --seed 0 {options}")
     output = capsys.readouterr().out
     assert "Best evaluation" in output and "Mean reward" in output and "Best trial" in output

@@ -6,9 +6,12 @@ import optuna
 
 from sb3_reinforce.options import overridden
 
+BATCH_STEPS = 128, 8192  # the fewest and the most, over all envs
+
 
 def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    trial.suggest_int("n_steps", max(1, 128 // n_envs), max(2, 8192 // n_envs), log=True)
+    fewest, most = BATCH_STEPS
+    trial.suggest_int("n_steps", max(1, fewest // n_envs), max(2, most // n_envs), log=True)
     trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
     trial.suggest_categorical("baseline", ["linear", "value"])
     if trial.suggest_categorical("update", ["gradient", "adaptive", "natural"]) == "gradient":
