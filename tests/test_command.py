@@ -102,3 +102,9 @@ def test_an_env_in_the_working_folder(zoo):
     Path("my_envs.py").write_text("import gymnasium as gym, tests.envs\ngym.register('Mine-v0', tests.envs.Noise)")
     zoo("train --env Mine-v0 --gym-packages my_envs -n 1 --eval-freq -1 -params n_steps:10")
     assert Path("logs/reinforce/Mine-v0_1/Mine-v0.zip").exists() and sys.modules.pop("my_envs")
+
+
+def test_an_error_before_training_starts_is_not_hidden_by_the_progress_bar(zoo, monkeypatch):
+    monkeypatch.setattr("sb3_reinforce.REINFORCE._setup_learn", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        zoo("train --env CartPole-v1 -n 100")
